@@ -1,0 +1,1 @@
+"""Vocabularies, data sets, images and the model folder."""

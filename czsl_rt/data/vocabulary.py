@@ -1,0 +1,132 @@
+"""The words of a model or data set, and the order of their pairs."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from czsl_rt.errors import CzslError
+
+Pair = tuple[str, str]
+World = Literal["closed", "open"]
+WORLDS: tuple[World, ...] = ("closed", "open")
+MAX_PAIRS = 2_000_000  # seven times C-GQA, the largest benchmark
+
+
+def check_world(world: str) -> World:
+    for known in WORLDS:
+        if world == known:
+            return known
+    raise CzslError(f"the world must be 'closed' or 'open', not {world!r}")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Names are sorted by code point, as written: the authors' checkpoints rely on that order."""
+
+    attrs: tuple[str, ...]
+    objs: tuple[str, ...]
+    seen: tuple[Pair, ...]  # the training classes, in the order of their list
+    listed: tuple[Pair, ...]  # the closed world, sorted
+    default_world: World = "closed"
+
+    @classmethod
+    def of(cls, seen: Iterable[Pair], others: Iterable[Pair], default_world: World = "closed") -> Self:
+        seen = tuple(dict.fromkeys(seen))
+        listed = tuple(sorted({*seen, *others}))
+        attrs, objs = (tuple(sorted({pair[side] for pair in listed})) for side in (0, 1))
+        _check_size(attrs, objs)
+        return cls(attrs, objs, seen, listed, default_world)
+
+    @classmethod
+    def of_words(cls, attrs: Sequence[str], objs: Sequence[str]) -> Self:
+        _check_size(attrs, objs)
+        return cls.of((), ((attr, obj) for attr in attrs for obj in objs), "open")
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        attrs, objs = tuple(stored["attrs"]), tuple(stored["objs"])
+        seen, listed = (tuple((attrs[a], objs[o]) for a, o in stored[key]) for key in ("seen", "listed"))
+        return cls(attrs, objs, seen, listed, check_world(stored["default_world"]))
+
+    def to_json(self) -> dict[str, Any]:
+        pairs = {"seen": self.indices(self.seen).tolist(), "listed": self.indices(self.listed).tolist()}
+        return {"attrs": list(self.attrs), "objs": list(self.objs), **pairs, "default_world": self.default_world}
+
+    @cached_property
+    def _attr_index(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.attrs)}
+
+    @cached_property
+    def _obj_index(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.objs)}
+
+    def attr(self, name: str) -> int:
+        return _look_up(name, self._attr_index, "attribute")
+
+    def obj(self, name: str) -> int:
+        return _look_up(name, self._obj_index, "object")
+
+    def split_pair(self, text: str) -> Pair:
+        """The pair that "navy blue handbag" or "navy blue+handbag" names."""
+        attr, plus, obj = text.partition("+")
+        words = text.split()
+        cuts = [(attr, obj)] * len(plus) + [(" ".join(words[:at]), " ".join(words[at:])) for at in range(1, len(words))]
+        if not cuts:
+            raise CzslError(
+                f"expected an attribute and an object, such as '{self.attrs[0]} {self.objs[0]}', not {text!r}"
+            )
+        attrs, objs = set(map(spelling, self.attrs)), set(map(spelling, self.objs))
+        known = [(spelling(attr) in attrs) + (spelling(obj) in objs) for attr, obj in cuts]
+        if known.count(2) > 1 and not plus:
+            raise CzslError(f"{text!r} can be read in two ways; put + between the attribute and the object")
+        attr, obj = cuts[known.index(max(known))]
+        return self.attrs[self.attr(attr.strip())], self.objs[self.obj(obj.strip())]
+
+    def indices(self, pairs: Iterable[Pair]) -> np.ndarray:
+        """[n, 2]: the attribute and object index of each pair."""
+        return np.array([(self.attr(attr), self.obj(obj)) for attr, obj in pairs], np.int64).reshape(-1, 2)
+
+    def columns(self, world: World) -> np.ndarray:
+        """[pairs, 2]: the attribute and object index of each score column."""
+        if world == "closed":
+            return self.indices(self.listed)
+        return np.stack(np.divmod(np.arange(len(self.attrs) * len(self.objs)), len(self.objs)), axis=1)
+
+    def open_columns(self, pairs: Iterable[Pair]) -> np.ndarray:
+        return self.indices(pairs) @ np.array([len(self.objs), 1])
+
+    def mask(self, pairs: Iterable[Pair], world: World) -> np.ndarray:
+        """[pairs], bool: the world's columns that are among `pairs`."""
+        mask = np.zeros(len(self.attrs) * len(self.objs), bool)
+        mask[self.open_columns(pairs)] = True
+        return mask if world == "open" else mask[self.open_columns(self.listed)]
+
+    def pairs(self, world: World) -> list[Pair]:
+        return list(self.listed) if world == "closed" else [(attr, obj) for attr in self.attrs for obj in self.objs]
+
+
+def spelling(name: str) -> str:
+    """What is left of a name when letter case and the choice of separator are set aside."""
+    return " ".join(name.casefold().replace(".", " ").replace("_", " ").split())
+
+
+def _look_up(name: str, index: dict[str, int], kind: str) -> int:
+    if name in index:
+        return index[name]
+    alike = [known for known in index if spelling(known) == spelling(name)]
+    if len(alike) == 1:
+        return index[alike[0]]
+    nearest = alike or difflib.get_close_matches(name.casefold(), index, n=3, cutoff=0.5)
+    advice = f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else "`czsl-rt info` lists the words"
+    raise CzslError(f"the model has no {kind} {name!r}; {advice}")
+
+
+def _check_size(attrs: Sequence[str], objs: Sequence[str]) -> None:
+    if not attrs or not objs:
+        raise CzslError("a vocabulary needs at least one attribute and one object")
+    if len(attrs) * len(objs) > MAX_PAIRS:
+        raise CzslError(f"{len(attrs):,} attributes × {len(objs):,} objects is past the limit of {MAX_PAIRS:,} pairs")
