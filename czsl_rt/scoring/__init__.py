@@ -1,0 +1,1 @@
+"""Shortlists, ranking, calibration and the evaluation protocol, as functions on arrays."""
