@@ -1,0 +1,1 @@
+"""Decode, encode, score: runs a model without PyTorch."""

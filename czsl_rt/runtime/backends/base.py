@@ -1,0 +1,49 @@
+"""What the pipeline asks of a back end."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from czsl_rt.data.images import Recipe, Source, prepare
+from czsl_rt.scoring.shortlist import Query, Shortlist, shortlist
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class UndecodedError(Exception):
+    """The GPU's decoder gave up on the images at these places in the batch; the CPU's is to try them."""
+
+    def __init__(self, places: Sequence[int]) -> None:
+        self.places = places
+
+
+class Backend(ABC):
+    """Turns pixels into unit vectors. Every method may be called from several threads at once.
+
+    By default, decoding and scoring happen on the CPU.
+    """
+
+    name: str
+    lanes = 1  # how many batches it can usefully work on at once
+    batch_size = 32
+
+    def __init__(self, recipe: Recipe, threads: int | None) -> None:
+        self.recipe, self.threads = recipe, threads or usable_cores()
+
+    @abstractmethod
+    def encode(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 [n, h, w, 3] → float32 [n, d]."""
+
+    def prepare(self, source: Source) -> Any:
+        """The CPU's share of the work on one image."""
+        return prepare(source, self.recipe)
+
+    def run(self, images: Sequence[Any], queries: Sequence[Query]) -> tuple[np.ndarray, list[Shortlist]]:
+        """Prepared images → their vectors, and a shortlist for each query."""
+        vectors = self.encode(np.stack(images))
+        return vectors, [shortlist(vectors, query) for query in queries]
