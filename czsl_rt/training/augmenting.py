@@ -1,0 +1,45 @@
+"""The two papers' training transforms. Each draws from the generator it is given, so that threads keep runs repeatable."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from czsl_rt.data.images import Recipe, decode, prepare
+
+
+def random_crop(path: Path, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    """CAILA's: 8% to 100% of the area, at an aspect from 3/4 to 4/3, and a flip."""
+    image = decode(path, at_least=4 * recipe.crop)
+    for _ in range(10):
+        area, aspect = image.width * image.height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
+        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
+            break
+    else:
+        width, height = min(image.width, round(image.height * 4 / 3)), min(image.height, round(image.width * 4 / 3))
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+    image = image.crop((left, top, left + width, top + height)).resize(
+        (recipe.crop, recipe.crop), Image.Resampling.BILINEAR
+    )
+    return _flip(np.asarray(image), rng)
+
+
+def random_warp(path: Path, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    """CSP's and DRPT's: after the centre crop a flip, half of the time a perspective, and a turn of up to 5°."""
+    from torchvision.transforms.functional import perspective
+
+    image = Image.fromarray(_flip(prepare(path, recipe), rng))
+    if rng.random() < 0.5:
+        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+        inward = rng.integers(recipe.crop // 4 + 1, size=(4, 2)) * (1 - 2 * corners)
+        image = perspective(
+            image, (corners * (recipe.crop - 1)).tolist(), (corners * (recipe.crop - 1) + inward).tolist()
+        )
+    return np.asarray(image.rotate(rng.uniform(-5, 5)))
+
+
+def _flip(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return pixels[:, ::-1] if rng.random() < 0.5 else pixels

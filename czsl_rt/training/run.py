@@ -1,0 +1,206 @@
+"""A training run: checks, epochs, validation, the best checkpoint, and resuming."""
+
+import hashlib
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from czsl_rt.data.audit import audit
+from czsl_rt.data.card import Card
+from czsl_rt.data.dataset import Dataset, read_dataset
+from czsl_rt.data.files import refuse_existing, replacing
+from czsl_rt.data.splitting import SPLITS, digests
+from czsl_rt.errors import CzslError
+from czsl_rt.models.checkpoint import Checkpoint, make_model, read_tensors, write_tensors
+from czsl_rt.models.clip import load_clip
+from czsl_rt.runtime.evaluation import fit_calibration, judge
+from czsl_rt.training.objectives import make_objective, running
+from czsl_rt.training.settings import Settings, design, suit
+from czsl_rt.training.stepping import Stepper
+from czsl_rt.training.team import Team, join_team
+
+log = logging.getLogger(__name__)
+
+_LOGGED = ("auc", "exact_auc", "best_hm", "best_seen", "best_unseen", "pair_acc", "attr_acc", "obj_acc")
+
+
+def train(
+    method: str,
+    data: Path,
+    out: Path,
+    settings: Settings,
+    *,
+    pairs: Path | None = None,
+    resume: bool = False,
+    force: bool = False,
+    final: bool = False,
+    device: str | None = None,
+) -> None:
+    """With `final`, the best model of the split goes to `<out>.split.pt`, and `out` is then fitted on every image."""
+    first = out.with_suffix(f".split{out.suffix}") if final else out
+    with join_team(device) as team:
+        for path in {first, out} if team.leads and not resume else ():
+            for name in (path, _state_path(path)):
+                refuse_existing(name, force, "pass --resume to go on with that run, or --force to replace it")
+        if team.leads and resume and _is_finished(out) and not _state_path(first).exists():
+            raise CzslError(f"the run that wrote {out} has finished, so there is nothing to resume")
+        dataset = read_dataset(data, pairs, settings.seed)
+        settings = suit(settings, dataset, team.size)
+        if team.leads:
+            _check(dataset)
+        if not team.from_leader(resume and _is_finished(first)):
+            _Run(method, dataset, first, settings, team).fit(resume)
+        if final:
+            split = team.from_leader(read_tensors(first) if team.leads else {})
+            settings = replace(settings, epochs=split["validation"]["epoch"])
+            _Run(method, _all_for_training(dataset), out, settings, team, Card.from_json(split["card"])).fit(resume)
+
+
+def _state_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.resume")
+
+
+def _is_finished(out: Path) -> bool:
+    return out.exists() and not _state_path(out).exists()
+
+
+def _check(dataset: Dataset) -> None:
+    findings = audit(dataset, decode_all=True)
+    if fatal := [finding for finding in findings if finding.fatal]:
+        raise CzslError(f"{dataset.source} has {fatal[0]}; `czsl-rt data` lists every problem")
+    for finding in findings:
+        log.warning("%s", finding)
+    sizes = ", ".join(f"{len(dataset.samples[split]):,} {split}" for split in SPLITS)
+    log.info("%s images; %d training pairs", sizes, len(dataset.vocabulary.seen))
+    if not dataset.samples["val"]:
+        log.warning("there are no validation images, so the last epoch is kept and the model stays uncalibrated")
+
+
+def _all_for_training(dataset: Dataset) -> Dataset:
+    samples = [sample for split in SPLITS for sample in dataset.samples[split]]
+    seen = tuple(dict.fromkeys([*dataset.vocabulary.seen, *sorted({sample.pair for sample in samples})]))
+    known = {digest: "train" for digest in digests(samples) if digest} | dataset.made_split
+    vocabulary = replace(dataset.vocabulary, seen=seen)
+    return replace(dataset, vocabulary=vocabulary, samples={"train": samples, "val": [], "test": []}, made_split=known)
+
+
+def _merit(row: dict[str, Any]) -> float:
+    """Validation AUC; accuracy where there is no AUC; where there is no validation, the later the better."""
+    return float(next(row[key] for key in ("auc", "pair_acc", "epoch") if row.get(key) is not None))
+
+
+@dataclass
+class _Run:
+    method: str
+    dataset: Dataset
+    out: Path
+    settings: Settings
+    team: Team
+    split_card: Card | None = None  # for a final fit: the model of the split, whose calibration it takes over
+
+    def fit(self, resume: bool) -> None:
+        settings, team = self.settings, self.team
+        assert settings.epochs
+        state = team.from_leader(self._read_state() if resume and team.leads else None)
+        clip = load_clip(settings.backbone)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(settings.seed)
+            model = make_model(self.method, clip, self.dataset.vocabulary, design(settings)).to(team.device)
+        stepper = Stepper(make_objective(model, self.dataset.samples["train"], settings, team), settings, team)
+        rows: list[dict[str, Any]] = state["rows"] if state else []
+        if state:
+            stepper.restore(state)
+            log.info("resuming after epoch %d", len(rows))
+        elif team.leads and self.out.exists():  # or an earlier run's checkpoint would pass for this one's end
+            self._write_state(stepper, rows, {})
+        for epoch in range(len(rows), settings.epochs):
+            start = time.perf_counter()
+            loss = stepper.run_epoch(epoch)
+            if team.leads:
+                rows.append(
+                    {"epoch": epoch + 1, "loss": loss, "seconds": time.perf_counter() - start} | self._validate(stepper)
+                )
+                self._record(stepper, rows)
+        if team.leads:
+            self._finish(stepper, rows)
+
+    def _validate(self, stepper: Stepper) -> dict[str, Any]:
+        model = stepper.objective.model
+        if not all(tensor.isfinite().all() for tensor in model.trained().values()):
+            raise CzslError(
+                "the weights are no longer finite; the best checkpoint so far is kept; try a lower learning_rate"
+            )
+        if not self.dataset.samples["val"]:
+            return {}
+        encoded = stepper.objective.encode_validation(self.dataset.samples["val"])
+        figures = judge(running(model), self.dataset, "val", encoded, "closed")
+        return {key: figures[key] for key in _LOGGED}
+
+    def _checkpoint(self, stepper: Stepper, row: dict[str, Any]) -> Checkpoint:
+        checkpoint = Checkpoint.of(stepper.objective.model)
+        card = replace(checkpoint.card, made_split=self.dataset.made_split)
+        if self.split_card:
+            card = replace(card, calibration=self.split_card.calibration, final_fit=True)
+        return Checkpoint(checkpoint.model, card, asdict(self.settings), row)
+
+    def _record(self, stepper: Stepper, rows: list[dict[str, Any]]) -> None:
+        """The state goes first and holds all else, so a kill at any point leaves a run that can be resumed."""
+        row = rows[-1]
+        is_best = _merit(row) >= max(map(_merit, rows))
+        best = stepper.state()["tensors"] if is_best else read_tensors(_state_path(self.out))["best"]
+        self._write_state(stepper, rows, best)
+        if is_best:
+            self._checkpoint(stepper, row).save(self.out)
+        self._write_log(rows)
+        figure = next(
+            (f", validation {key} {row[key]:.4f}" for key in ("auc", "pair_acc") if row.get(key) is not None), ""
+        )
+        log.info("epoch %d: loss %.4f%s%s", row["epoch"], row["loss"], figure, " (best)" * (is_best and bool(figure)))
+
+    def _write_state(self, stepper: Stepper, rows: list[dict[str, Any]], best: dict[str, torch.Tensor]) -> None:
+        write_tensors(stepper.state() | {"rows": rows, "best": best, "run": self._identity()}, _state_path(self.out))
+
+    def _write_log(self, rows: list[dict[str, Any]]) -> None:
+        with replacing(self.out.with_suffix(".log.jsonl")) as temporary:
+            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+    def _finish(self, stepper: Stepper, rows: list[dict[str, Any]]) -> None:
+        model, best = stepper.objective.model, max(reversed(rows), key=_merit)
+        model.load_state_dict(read_tensors(_state_path(self.out))["best"], strict=False)
+        checkpoint = self._checkpoint(stepper, best)
+        if validation := self.dataset.samples["val"]:
+            fitted = fit_calibration(running(model), stepper.objective.encode_validation(validation))
+            checkpoint.card = replace(checkpoint.card, calibration=fitted)
+        checkpoint.save(self.out)
+        self._write_log(rows)
+        _state_path(self.out).unlink()
+        log.info("wrote %s (epoch %d)", self.out, best["epoch"])
+
+    def _identity(self) -> dict[str, Any]:
+        """What must not change between a run and its resumption."""
+        samples = [
+            (sample.path.name, sample.pair) for split in ("train", "val") for sample in self.dataset.samples[split]
+        ]
+        data = hashlib.sha256(json.dumps([samples, self.dataset.vocabulary.to_json()]).encode()).hexdigest()
+        settings = {
+            key: value
+            for key, value in asdict(self.settings).items()
+            if key not in ("epochs", "micro_batch", "recompute")
+        }
+        return {"method": self.method, "data set": data, "number of processes": self.team.size} | settings
+
+    def _read_state(self) -> dict[str, Any] | None:
+        path = _state_path(self.out)
+        if not path.exists():
+            return None
+        state = read_tensors(path)
+        if changed := [key for key, value in self._identity().items() if state.get("run", {}).get(key) != value]:
+            raise CzslError(
+                f"cannot resume {self.out}: its {changed[0]} was another; repeat the first command, or pass --force"
+            )
+        return state
