@@ -9,7 +9,7 @@ _EXTRA_OF = {
         "cpu": "onnxruntime",
         "train": "torch torchvision open_clip onnx onnx_ir onnxscript safetensors platformdirs",
         "tensorrt": "tensorrt",
-        "cuda": "pycuda cuda filelock",
+        "cuda": "pycuda cuda",
         "parquet": "pyarrow",
         "heic": "pillow_heif",
         "bench": "psutil matplotlib",

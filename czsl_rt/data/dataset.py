@@ -1,6 +1,5 @@
 """Labelled images: the benchmarks' layout, a sheet, or a tree of folders."""
 
-import logging
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +12,6 @@ from czsl_rt.data.vocabulary import Pair, Vocabulary
 from czsl_rt.data.walking import walk_images
 from czsl_rt.errors import CzslError
 
-log = logging.getLogger(__name__)
-
 LISTS = "compositional-split-natural"
 METADATA = f"metadata_{LISTS}.t7"
 _SPLIT_NAMES = {name: name for name in SPLITS} | {
@@ -24,6 +21,10 @@ _SPLIT_NAMES = {name: name for name in SPLITS} | {
     "dev": "val",
     "testing": "test",
 }
+
+
+class UnlabelledError(CzslError):
+    """A folder of images whose folders do not name pairs."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def _read_tree(root: Path) -> Iterator[tuple[Sample, str]]:
         names = chain[1:] if has_splits else chain
         pair = names[0].split() if len(names) == 1 else names
         if len(pair) != 2:
-            raise CzslError(
+            raise UnlabelledError(
                 f"cannot tell the attribute and object of {path}; "
                 "put it in attr/obj/ or, where both are single words, in 'attr obj/'"
             )

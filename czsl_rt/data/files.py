@@ -1,5 +1,6 @@
 """Writing that leaves the earlier file intact until the new one is whole."""
 
+import glob
 import hashlib
 import os
 import secrets
@@ -16,9 +17,11 @@ def temporary_beside(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name, which becomes `path` if the block succeeds."""
+    """Yield a temporary name, which becomes `path` if the block succeeds. What a killed writer left is removed."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        stale.unlink(missing_ok=True)
     temporary = temporary_beside(path)
     try:
         yield temporary

@@ -77,6 +77,10 @@ class Folder:
     def digest(self, *names: str) -> str:
         return hashlib.sha256("".join(self.files[name]["sha256"] for name in names).encode()).hexdigest()[:16]
 
+    def identity(self) -> str:
+        """Equal for folders that give the same answers."""
+        return f"{self.digest(*self.files)} {self.card.vocabulary.default_world} {self.card.calibration}"
+
     def array(self, name: str) -> np.ndarray:
         try:
             return np.load(self.path / name, mmap_mode="r", allow_pickle=False)

@@ -1,6 +1,7 @@
 """Our checkpoints, and the way in for the authors'."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,13 +81,15 @@ def read_tensors(path: Path) -> dict[str, Any]:
     return stored
 
 
-def load_checkpoint(path: Path, vocabulary: Vocabulary | None = None, backbone: str | None = None) -> Checkpoint:
-    """`vocabulary` is for the authors' files, which carry none. `backbone` names one that has moved or is unsaid."""
+def load_checkpoint(
+    path: Path, vocabulary: Callable[[], Vocabulary] | None = None, backbone: str | None = None
+) -> Checkpoint:
+    """`vocabulary` is called for the authors' files, which carry none. `backbone` names one that has moved or is unsaid."""
     stored = read_tensors(path)
     try:
         if stored.get("format") == FORMAT:
             return _restore(stored, path, backbone)
-        return Checkpoint.of(published.read(stored, path, vocabulary, backbone))
+        return Checkpoint.of(published.read(stored, path, vocabulary() if vocabulary else None, backbone))
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CzslError(
             f"{path} is a damaged checkpoint: {type(error).__name__} {' '.join(str(error).split())[:200]}"

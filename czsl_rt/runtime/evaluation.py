@@ -15,6 +15,7 @@ from czsl_rt.data.splitting import Sample, digests
 from czsl_rt.data.vocabulary import WORLDS, World
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime import pipeline
+from czsl_rt.runtime.backends.probing import cosines
 from czsl_rt.runtime.model import Model
 from czsl_rt.scoring import protocol
 from czsl_rt.scoring.calibration import calibrate, calibration_error
@@ -140,6 +141,30 @@ def refuse_trained_on(card: Card, dataset: Dataset, samples: Sequence[Sample]) -
         raise CzslError(
             f"this model's final fit trained on the images of {dataset.source}; judge the .split checkpoint instead"
         )
+
+
+def compare(
+    model: Model, reference: Encoded, other: Encoded, dataset: Dataset | None, split: str = "val"
+) -> dict[str, Any]:
+    """How far two encoders' vectors for the same images agree and, with labels, the exact closed-world AUC of each."""
+    world = model.world(None)
+    first, second = (
+        rank(shortlist(encoded.vectors, model.query(world, 1)), model.calibration(world).bias, 1.0).columns
+        for encoded in (reference, other)
+    )
+    alike = cosines(reference.vectors, other.vectors)
+    aucs = [
+        judge(model, dataset, split, encoded, "closed")["exact_auc"] if dataset else None
+        for encoded in (reference, other)
+    ]
+    return {
+        "images": len(alike),
+        "mean_cosine": float(alike.mean()),
+        "min_cosine": float(alike.min()),
+        "top1_agreement": float(np.mean(first == second)),
+        "reference_auc": aucs[0],
+        "auc": aucs[1],
+    }
 
 
 def fit_calibration(model: Model, encoded: Encoded) -> dict[World, Calibration]:

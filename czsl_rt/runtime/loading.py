@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from czsl_rt.data.files import sha256
 from czsl_rt.data.folder import FEASIBLE, Folder, table_name
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime import backends
@@ -28,7 +29,7 @@ def open_model(
             raise CzslError(f"{path} is a file, and {backend} needs a model folder; run `czsl-rt build --ckpt {path}`")
         from czsl_rt.runtime.backends.pytorch import open_checkpoint
 
-        return Model(*open_checkpoint(path, threads, device))
+        return Model(*open_checkpoint(path, threads, device), identity=sha256(path))
     folder = Folder.open(path)
     return Model(
         folder.card,
@@ -36,4 +37,5 @@ def open_model(
         lambda: backends.start(folder, backend, threads, device),
         folder.build["vector_space"],
         folder.array(FEASIBLE) if FEASIBLE in folder.files else None,
+        folder.identity(),
     )

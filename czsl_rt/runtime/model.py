@@ -3,14 +3,15 @@
 import heapq
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from czsl_rt.data.card import Calibration, Card
-from czsl_rt.data.inputs import Expansion, Inputs
+from czsl_rt.data.inputs import Expansion, Inputs, Item
 from czsl_rt.data.vocabulary import Pair, World, check_world
 from czsl_rt.errors import CzslError, naming_missing_extras
 from czsl_rt.runtime import pipeline
@@ -34,8 +35,10 @@ class Model:
         start_backend: Callable[[], Backend],
         vector_space: str,
         feasible: np.ndarray | None = None,
+        identity: str = "",
     ) -> None:
-        self.card, self.vector_space = card, vector_space
+        """`identity` changes whenever the model's files do."""
+        self.card, self.vector_space, self.identity = card, vector_space, identity
         self._table, self._start_backend, self._feasible = table, start_backend, feasible
         self._made: dict[object, Any] = {}
         self._lock = threading.RLock()
@@ -52,7 +55,7 @@ class Model:
         return self._once("backend", self._start_backend)
 
     def with_backend(self, backend: Backend) -> "Model":
-        return Model(self.card, self.table, lambda: backend, self.vector_space, self._feasible)
+        return Model(self.card, self.table, lambda: backend, self.vector_space, self._feasible, self.identity)
 
     def world(self, world: str | None) -> World:
         return check_world(world or self.card.vocabulary.default_world)
@@ -142,13 +145,16 @@ class Model:
     def score_pair(self, pair: str | Pair, inputs: Inputs, batch_size: int | None = None) -> Iterator[Result]:
         """Each input with one prediction: this pair, and its probability within the whole world."""
         pair = self.card.vocabulary.split_pair(pair) if isinstance(pair, str) else pair
-        items = (
-            item._replace(fields={"input_obj" if k == "obj" else k: v for k, v in item.fields.items()})
-            for item in Expansion(inputs)
-        )
-        for result in self.predict(items, 1, pairs=[pair], batch_size=batch_size):
+        fields: deque[Mapping[str, str]] = deque()  # set aside, so that an obj column narrows nothing
+
+        def bare(item: Item) -> Item:
+            fields.append(item.fields)
+            return item._replace(fields={})
+
+        everything = Model(self.card, self.table, lambda: self.backend, self.vector_space)  # infeasible pairs too
+        for result in everything.predict(map(bare, Expansion(inputs)), 1, pairs=[pair], batch_size=batch_size):
             found = [replace(prediction, probability=result.share or 0.0) for prediction in result.predictions]
-            yield replace(result, predictions=found, share=None)
+            yield replace(result, predictions=found, share=None, fields=fields.popleft())
 
     def _results(
         self, batch: pipeline.Batch, narrowing: Narrowing, world: World, bias: float, least: float

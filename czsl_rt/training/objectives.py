@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from czsl_rt.data.augmenting import random_crop, random_warp
 from czsl_rt.data.images import prepare
 from czsl_rt.data.splitting import Sample
 from czsl_rt.models import caila
@@ -19,7 +20,6 @@ from czsl_rt.models.method import Method
 from czsl_rt.runtime.backends.pytorch import checkpoint_parts
 from czsl_rt.runtime.evaluation import Encoded, encode
 from czsl_rt.runtime.model import Model
-from czsl_rt.training.augmenting import random_crop, random_warp
 from czsl_rt.training.settings import CailaSettings, DrptSettings, Settings, phases
 from czsl_rt.training.team import Team
 from czsl_rt.training.vector_cache import cached_vectors

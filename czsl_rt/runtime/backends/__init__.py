@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # name → its module, and the packages that it needs
 _BACKENDS = {
-    "tensorrt": ("tensorrt", ("tensorrt", "pycuda", "cuda", "filelock")),
+    "tensorrt": ("tensorrt", ("tensorrt", "pycuda", "cuda", "platformdirs")),
     "torch": ("pytorch", ("torch", "safetensors")),
     "onnxruntime-cuda": ("onnx", ("onnxruntime",)),
     "onnxruntime": ("onnx", ("onnxruntime",)),

@@ -6,7 +6,7 @@ from czsl_rt.data.folder import Folder
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime.backends.base import Backend
 
-MIN_COSINE = 0.999
+MIN_COSINE = {"fp32": 0.999, "fp16": 0.999, "int8": 0.99}  # int8 rounds differently on each kind of processor
 
 
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -17,13 +17,18 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values, nan=-1.0)
 
 
+def least_cosine(folder: Folder) -> float:
+    return min(MIN_COSINE[precision] for precision in folder.precisions)
+
+
 def check_probes(backend: Backend, folder: Folder) -> float:
     """The worst cosine, with the probes as one batch and the first alone."""
     pixels, expected = folder.probes()
     worst = min(float(cosines(backend.encode(pixels[:n]), expected[:n]).min()) for n in (len(pixels), 1))
-    if worst < MIN_COSINE:
+    least = least_cosine(folder)
+    if worst < least:
         raise CzslError(
-            f"its vectors for the probe images have cosine {worst:.4f} to the stored ones, below {MIN_COSINE}; "
+            f"its vectors for the probe images have cosine {worst:.4f} to the stored ones, below {least}; "
             "try another --backend, or build with --precision fp32"
         )
     return worst

@@ -9,11 +9,11 @@ from PIL import Image
 from czsl_rt.data.images import Recipe, decode, prepare
 
 
-def random_crop(path: Path, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
-    """CAILA's: 8% to 100% of the area, at an aspect from 3/4 to 4/3, and a flip."""
+def random_crop(path: Path, recipe: Recipe, rng: np.random.Generator, least: float = 0.08) -> np.ndarray:
+    """CAILA's: from `least` to all of the area, at an aspect from 3/4 to 4/3, and a flip."""
     image = decode(path, at_least=4 * recipe.crop)
     for _ in range(10):
-        area, aspect = image.width * image.height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
+        area, aspect = image.width * image.height * rng.uniform(least, 1), (4 / 3) ** rng.uniform(-1, 1)
         width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < width <= image.width and 0 < height <= image.height:
             left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
@@ -29,15 +29,18 @@ def random_crop(path: Path, recipe: Recipe, rng: np.random.Generator) -> np.ndar
 
 def random_warp(path: Path, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
     """CSP's and DRPT's: after the centre crop a flip, half of the time a perspective, and a turn of up to 5°."""
-    from torchvision.transforms.functional import perspective
-
     image = Image.fromarray(_flip(prepare(path, recipe), rng))
     if rng.random() < 0.5:
-        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
-        inward = rng.integers(recipe.crop // 4 + 1, size=(4, 2)) * (1 - 2 * corners)
-        image = perspective(
-            image, (corners * (recipe.crop - 1)).tolist(), (corners * (recipe.crop - 1) + inward).tolist()
-        )
+        unit = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+        corners = unit * (recipe.crop - 1)
+        moved = corners + rng.integers(recipe.crop // 4 + 1, size=(4, 2)) * (1 - 2 * unit)
+        equations = [
+            row
+            for (x, y), (u, v) in zip(moved, corners, strict=True)
+            for row in ([x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y])
+        ]
+        mapping = np.linalg.solve(equations, corners.ravel()).tolist()
+        image = image.transform(image.size, Image.Transform.PERSPECTIVE, mapping, Image.Resampling.BILINEAR)
     return np.asarray(image.rotate(rng.uniform(-5, 5)))
 
 

@@ -1,0 +1,4 @@
+from czsl_rt.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The command line: parse, call, print. Commands import what they need when they run, so that --help is quick."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from czsl_rt.cli import building, demo, inspecting, predicting, training
+from czsl_rt.errors import CzslError, first_line, naming_missing_extras
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="czsl-rt")
+def cli() -> None:
+    """Name what is in a photograph as attribute + object, also for pairs never seen in training."""
+
+
+for _command in (
+    *(demo.demo, training.train, training.data, building.build, predicting.predict, predicting.search),
+    *(inspecting.evaluate, inspecting.verify, inspecting.info),
+):
+    cli.add_command(_command)
+
+
+class _Notes(logging.Handler):
+    """Writes to standard error without tearing a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show notes, and turn what users can put right into one line and an exit status."""
+    logger, handler = logging.getLogger("czsl_rt"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        with naming_missing_extras():
+            yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again on exit
+        sys.exit(141)
+    except (KeyboardInterrupt, click.Abort):
+        sys.exit(130)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except CzslError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{first_line(error)}")
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def main(arguments: Sequence[str] | None = None, command: click.Command = cli) -> None:
+    """Exit status: 0 all done, 1 failed, 2 wrong usage, 3 finished but some inputs could not be read."""
+    with reporting():
+        name = "czsl-rt" if command is cli else None
+        try:
+            with command.make_context(
+                name or sys.argv[0], list(sys.argv[1:] if arguments is None else arguments)
+            ) as context:
+                status = command.invoke(context)
+        except click.exceptions.Exit as done:
+            status = done.exit_code
+    sys.exit(status or 0)

@@ -1,0 +1,53 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SOME_UNREADABLE = 3
+PATH = click.Path(path_type=Path)
+POSITIVE = click.IntRange(min=1)
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def words(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    """`red, blue,` → ["red", "blue"]."""
+    if text is None:
+        return None
+    if not (names := [" ".join(name.split()) for name in text.split(",") if name.strip()]):
+        raise click.BadParameter("expected words with commas between them")
+    return names
+
+
+model = click.option(
+    "--model", type=PATH, help="A model folder or a checkpoint.  [default: CZSL_RT_MODEL, or czsl-model]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+device = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
+running = together(
+    model,
+    click.option(
+        "--backend",
+        type=choice("tensorrt", "torch", "onnxruntime-cuda", "onnxruntime"),
+        help="[default: the fastest that works]",
+    ),
+    device,
+    click.option("--threads", type=POSITIVE, help="Processor cores to use.  [default: all]"),
+    click.option("--batch-size", type=POSITIVE, help="[default: 32 on a CPU, 128 on a GPU]"),
+)

@@ -1,0 +1,89 @@
+"""`predict` and `search`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from czsl_rt.cli import options
+from czsl_rt.cli.options import PATH, POSITIVE
+
+_writing = options.together(
+    click.option(
+        "--format",
+        "format_name",
+        type=options.choice("table", "jsonl", "csv", "tsv", "parquet", "html"),
+        help="[default: by the extension of --output; else a table on a terminal and jsonl in a pipe]",
+    ),
+    click.option("--output", "-o", type=PATH, help="[default: standard output]"),
+    click.option("--force", is_flag=True, help="Replace existing results."),
+)
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--world", type=options.choice("closed", "open"), help="Listed pairs, or all.  [default: the model's]")
+@click.option("--top-k", type=POSITIVE, default=5, show_default=True)
+@click.option("--bias", type=float, help="Added to the scores of unseen pairs.  [default: the calibrated one]")
+@click.option("--min-probability", type=click.FloatRange(0, 1), default=0.0, help="Leave out less probable answers.")
+@click.option("--attrs", callback=options.words, help="Only these attributes: red,blue")
+@click.option("--objs", callback=options.words, help="Only these objects.")
+@click.option("--pairs", type=PATH, help="Only the pairs in this file.")
+@click.option("--vectors", is_flag=True, help="Also write each image's vector.")
+@_writing
+@click.option("--resume", is_flag=True, help="Finish the --output of a job that was stopped.")
+@options.running
+def predict(
+    paths: tuple[str, ...],
+    pairs: Path | None,
+    vectors: bool,
+    format_name: str | None,
+    output: Path | None,
+    force: bool,
+    resume: bool,
+    model: Path | None,
+    backend: str | None,
+    device: str | None,
+    threads: int | None,
+    **asking: Any,
+) -> int:
+    """Name what is in each image.
+
+    PATH is a file, a folder, a glob, a CSV manifest with an `image` column, a file of saved vectors, or - for paths on
+    standard input.
+    """
+    if resume and not output:
+        raise click.UsageError("--resume needs --output")
+    from czsl_rt.data.sheets import read_pairs
+    from czsl_rt.runtime import jobs
+    from czsl_rt.runtime.loading import open_model
+
+    destination = jobs.Destination.choose(output, format_name, force, resume)
+    asking["pairs"] = read_pairs(pairs) if pairs else None
+    errors = jobs.predict(open_model(model, backend, threads, device), paths, destination, vectors, asking)
+    return options.SOME_UNREADABLE if errors else 0
+
+
+@click.command()
+@click.argument("pair")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--top-k", type=POSITIVE, default=10, show_default=True, help="How many images to list.")
+@_writing
+@options.running
+def search(
+    pair: str,
+    paths: tuple[str, ...],
+    top_k: int,
+    format_name: str | None,
+    output: Path | None,
+    force: bool,
+    batch_size: int | None,
+    **loading: Any,
+) -> int:
+    """Rank images by how well they show PAIR, such as "red handbag"."""
+    from czsl_rt.runtime import jobs
+    from czsl_rt.runtime.loading import open_model
+
+    destination = jobs.Destination.choose(output, format_name, force)
+    errors = jobs.search(open_model(loading.pop("model"), **loading), pair, paths, destination, top_k, batch_size)
+    return options.SOME_UNREADABLE if errors else 0

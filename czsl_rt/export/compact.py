@@ -1,0 +1,94 @@
+"""The compact encoder: one stream, tokens merged after each layer, and distilled from the exact model."""
+
+import copy
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from czsl_rt.data.augmenting import random_crop
+from czsl_rt.data.images import ImageError, Recipe, prepare
+from czsl_rt.errors import CzslError
+from czsl_rt.models.compute import OneDnnProducts, fast_dtype, mixed_precision
+from czsl_rt.models.fused import FusedEncoder
+from czsl_rt.models.fusing import fuse
+from czsl_rt.models.method import Method
+
+_MERGED_SHARE = 0.7  # of the tokens, over all layers
+_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 3072, 4, 3, 32
+_LEARNING_RATE = 2e-4
+_TEMPERATURE, _CLASSES = 0.02, 4096
+
+
+def load_views(paths: Sequence[Path], recipe: Recipe, count: int) -> np.ndarray:
+    """uint8 [up to count, h, w, 3]: each readable image as the model sees it and, past the last one, random crops."""
+
+    def view(index: int) -> np.ndarray | None:
+        path = paths[index % len(paths)]
+        try:
+            return (
+                prepare(path, recipe)
+                if index < len(paths)
+                else random_crop(path, recipe, np.random.default_rng(index), 0.5)
+            )
+        except ImageError:
+            return None
+
+    with ThreadPoolExecutor() as pool:
+        views = [pixels for pixels in pool.map(view, range(count)) if pixels is not None]
+    if not views:
+        raise CzslError(f"none of the images can be read, {paths[0]} among them")
+    return np.stack(views)
+
+
+def shrink(model: Method) -> FusedEncoder:
+    """The compact form, not yet distilled."""
+    encoder = fuse(model, one_stream=True)
+    tokens, merge = len(encoder.positions), []
+    each = max(1, int(_MERGED_SHARE * tokens / len(encoder.blocks)))
+    for _ in encoder.blocks:
+        merge.append(min(each, (tokens - 1) // 2))
+        tokens -= merge[-1]
+    return FusedEncoder.from_weights(replace(encoder.layout, merge=tuple(merge)), copy.deepcopy(encoder.state_dict()))
+
+
+def distil(model: Method, paths: Sequence[Path], table: np.ndarray) -> FusedEncoder:
+    """Train adapters, norms, biases and the projection to give the exact model's vectors and its ranking of `table`."""
+    device, rng = model.device, np.random.default_rng(0)
+    teacher, student, dtype = fuse(model), shrink(model), fast_dtype(device)
+    views = torch.from_numpy(load_views(paths, model.recipe, min(_VIEWS, _VIEWS_PER_IMAGE * len(paths))))
+    classes = torch.tensor(table[np.sort(rng.permutation(len(table))[:_CLASSES])], device=device) / _TEMPERATURE
+    with torch.no_grad(), OneDnnProducts(), mixed_precision(device, dtype):
+        batches = tqdm(views.split(_BATCH // 2), "exact vectors", leave=False, disable=None)
+        targets = torch.cat([teacher(batch.to(device)) for batch in batches])
+    tuned = [
+        tensor.requires_grad_()
+        for name, tensor in student.named_parameters()
+        if tensor.ndim == 1 or ".adapters." in name or name.startswith("project")
+    ]
+    batches = [rows for _ in range(_EPOCHS) for rows in torch.from_numpy(rng.permutation(len(views))).split(_BATCH)]
+    optimiser = torch.optim.Adam(tuned, fused=True)
+    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    for step, rows in enumerate(tqdm(batches, "distilling", leave=False, disable=None)):
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(
+            (step + 1) / 10, (1 + math.cos(math.pi * step / len(batches))) / 2
+        )
+        with OneDnnProducts(), mixed_precision(device, dtype):
+            vectors = student(views[rows].to(device))
+        wanted, found = ((each @ classes.T).log_softmax(dim=1) for each in (targets[rows], vectors))
+        loss = (
+            F.kl_div(found, wanted, reduction="batchmean", log_target=True)
+            + (vectors - targets[rows]).square().sum(1).mean()
+        )
+        optimiser.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+    optimiser.zero_grad()
+    return student.requires_grad_(False)

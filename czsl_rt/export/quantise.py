@@ -1,0 +1,136 @@
+"""int8 for CPUs: smoothing (SmoothQuant, Xiao et al.) and error-compensated rounding (GPTQ, Frantar et al.)."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from czsl_rt.export.int8 import WEIGHT_LIMIT, FusedAttend, Int8Linear
+from czsl_rt.models.compute import OneDnnProducts
+from czsl_rt.models.fused import PIXEL_SCALE, FusedEncoder, InnerBlock, Mlp
+
+CALIBRATION_IMAGES = 192
+_SMOOTHING = 0.5  # the share of each input channel's range that moves into the weights
+_HEADROOM = 1.1  # beyond the range that calibration saw
+_TOKEN_SMOOTHING, _TOKEN_ZERO = 0.0, 24
+_DAMPING, _BLOCK = 0.01, 64
+
+
+@dataclass
+class Seen:
+    """The inputs of one linear layer, by channel."""
+
+    low: Tensor
+    high: Tensor
+    total: Tensor
+    gram: Tensor
+    rows: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Seen":
+        columns = x.T.contiguous()
+        with OneDnnProducts():
+            return cls(*x.aminmax(dim=0), x.sum(dim=0), nn.functional.linear(columns, columns), len(x))
+
+    def __add__(self, other: "Seen") -> "Seen":
+        low, high = self.low.minimum(other.low), self.high.maximum(other.high)
+        return Seen(low, high, self.total + other.total, self.gram + other.gram, self.rows + other.rows)
+
+    def after(self, centre: Tensor, gain: Tensor) -> "Seen":
+        """As it would be for the inputs (x - centre) · gain."""
+        total = self.total - self.rows * centre
+        gram = (self.gram - self.total.outer(centre) - centre.outer(total)) * gain.outer(gain)
+        return Seen((self.low - centre) * gain, (self.high - centre) * gain, total * gain, gram, self.rows)
+
+
+@torch.no_grad()
+def quantise(encoder: FusedEncoder, pixels: np.ndarray) -> FusedEncoder:
+    """A copy in which the patch matrix and every layer but the last, which sees only class tokens, multiply in int8."""
+    encoder = copy.deepcopy(encoder)
+    seen = _observe(encoder, pixels)
+    # Pixels are 8 bits already.
+    weight, scales, bias = _round(encoder.patches.weight, encoder.patches.bias, seen[encoder.patches])
+    encoder.add_module("patches", Int8Linear(weight, scales, bias, None, PIXEL_SCALE, 0, by_token=False))
+    for block in tqdm(encoder.blocks, "quantising", leave=False, disable=None):
+        assert isinstance(block, InnerBlock)
+        values = slice(2 * encoder.layout.width, None)
+        # Attention averages the values, so their rows of qkv can rescale the input of `out`. That comes first.
+        block.add_module("out", _convert(block.out, seen, (block.qkv.weight[values], block.qkv.bias[values])))
+        block.add_module("qkv", _convert(block.qkv, seen, (block.ln1.weight, block.ln1.bias)))
+        block.attend = FusedAttend()
+        for mlp in [module for module in block.modules() if isinstance(module, Mlp)]:
+            source = (block.ln2.weight, block.ln2.bias) if mlp is block.mlp else None
+            mlp.add_module("first", _convert(mlp.first, seen, source))
+            mlp.add_module("second", _convert(mlp.second, seen, by_token=mlp is block.mlp))
+    return encoder
+
+
+def _observe(encoder: FusedEncoder, pixels: np.ndarray) -> dict[nn.Module, Seen]:
+    seen: dict[nn.Module, Seen] = {}
+
+    def record(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        seen[layer] = seen[layer] + Seen.of(inputs[0]) if layer in seen else Seen.of(inputs[0])
+
+    layers = [encoder.patches, *(module for module in encoder.blocks.modules() if isinstance(module, nn.Linear))]
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
+    with OneDnnProducts():
+        for batch in tqdm(torch.tensor(pixels).split(16), "calibrating", leave=False, disable=None):
+            encoder(batch.to(encoder.positions.device))
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+def _convert(
+    layer: nn.Linear, seen: dict[nn.Module, Seen], source: tuple[Tensor, Tensor] | None = None, by_token: bool = False
+) -> Int8Linear:
+    """`source` is the weight and bias that make the layer's input; they can centre and rescale it at no cost."""
+    inputs = seen.pop(layer)
+    centre = (inputs.high + inputs.low) / 2 if source else torch.zeros_like(inputs.low)
+    reach = (inputs.high - centre).maximum(centre - inputs.low)
+    reach = reach.clamp(min=1e-2 * float(reach.median()) + 1e-8)
+    smoothing = _TOKEN_SMOOTHING if by_token else _SMOOTHING
+    gain = layer.weight.square().mean(dim=0).sqrt().clamp(min=1e-8) ** (1 - smoothing) / reach**smoothing
+    if by_token and not smoothing:
+        gain = torch.ones_like(gain)
+    inputs = inputs.after(centre, gain)
+    weight, scales, bias = _round(layer.weight / gain, layer.bias + layer.weight @ centre, inputs)
+    if source:
+        source[0].mul_(gain if source[0].ndim == 1 else gain[:, None])
+        source[1].sub_(centre).mul_(gain)
+    low, high = min(float(inputs.low.min()), -1e-8), max(float(inputs.high.max()), 1e-8)
+    if by_token:  # after the activation, values go only a little below zero
+        return Int8Linear(weight, scales, bias, gain if smoothing else None, -low / _TOKEN_ZERO, _TOKEN_ZERO, True)
+    step = _HEADROOM * (high - low) / 255
+    return Int8Linear(weight, scales, bias, None if source else gain, step, round(255 * low / (low - high)), False)
+
+
+def _round(weight: Tensor, bias: Tensor, inputs: Seen) -> tuple[Tensor, Tensor, Tensor]:
+    """Round one input channel at a time, and let the channels still to come make up for its error.
+
+    Returns int8 [in, out], each output's scale, and the bias, which takes up the mean error.
+    """
+    mean = inputs.total / inputs.rows
+    covariance = (inputs.gram / inputs.rows - mean.outer(mean)).double()
+    order = covariance.diagonal().argsort(descending=True)
+    covariance = covariance[order][:, order]
+    covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean().abs() + 1e-4 * mean.square().max() + 1e-12)
+    # The upper Cholesky factor of the inverse, by way of the reversed matrix's.
+    factor = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1).float()
+    spread = torch.linalg.solve_triangular(factor, torch.eye(len(factor), device=factor.device), upper=True)
+    spread = spread / spread.diagonal()[:, None]
+    scales = weight.abs().amax(dim=1).clamp(min=1e-12) / WEIGHT_LIMIT
+    rest = (weight / scales[:, None]).T[order].contiguous()
+    rounded = torch.empty_like(rest)
+    for start in range(0, len(rest), _BLOCK):
+        end = min(start + _BLOCK, len(rest))
+        for row in range(start, end):
+            rounded[row] = rest[row].round().clamp(-WEIGHT_LIMIT, WEIGHT_LIMIT)
+            rest[row] -= rounded[row]
+            rest[row + 1 : end].addr_(spread[row, row + 1 : end], rest[row], alpha=-1)
+        rest[end:].addmm_(spread[start:end, end:].T, rest[start:end], alpha=-1)
+    rounded = rounded[order.argsort()]
+    return rounded.to(torch.int8), scales, bias + mean @ (weight.T - rounded * scales)

@@ -1,0 +1,123 @@
+"""A results file that survives a kill.
+
+Rows go to `<output>.partial` as JSON Lines, whatever the format, below a line that describes the job. The output
+itself appears only when it is whole.
+"""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from czsl_rt.data.files import refuse_existing, replacing
+from czsl_rt.data.inputs import Item
+from czsl_rt.errors import CzslError
+from czsl_rt.runtime.formats import WRITERS, Row, json_line
+from czsl_rt.runtime.rows import Columns
+
+_SYNC_EVERY = 5.0  # seconds
+
+
+class Journal:
+    def __init__(self, output: Path, file: BinaryIO, columns: Columns) -> None:
+        self._output, self._file, self._columns = output, file, columns
+        self.rows = self.errors = 0  # those found on resuming
+
+    def _kept(self) -> Iterator[tuple[Row, int]]:
+        """Each whole row, and where it ends. A crash can leave a torn line, or a run of zeros."""
+        self._file.seek(0)
+        end = len(self._file.readline())
+        for line in self._file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                return
+            if not line.endswith(b"\n"):
+                return
+            end += len(line)
+            yield row, end
+
+    def skip_done(self, items: Iterator[Item], batch_size: int) -> Iterator[Item]:
+        """The items that still lack a row. The last part of a batch is redone, so that batches are as they would have been."""
+        self._file.seek(0)
+        end, errors = len(self._file.readline()), 0
+        again: list[Item] = []
+        for row, row_end in self._kept():
+            item = next(items, None)
+            names = {self._columns.field_name(name): value for name, value in item.fields.items()} if item else {}
+            if item is None or any(row.get(key) != value for key, value in ({"path": item.path} | names).items()):
+                raise CzslError(
+                    f"cannot resume {self._output}: the inputs have changed at row {self.rows + len(again) + 1:,} "
+                    f"({row['path']}); restore them, or start again with --force"
+                )
+            again.append(item)
+            errors += bool(row["error"])
+            if len(again) == batch_size:
+                self.rows, self.errors, end, again = self.rows + batch_size, errors, row_end, []
+        self._file.seek(end)
+        self._file.truncate()
+        return itertools.chain(again, items)
+
+    def append(self, rows: Iterable[Row]) -> None:
+        synced = time.monotonic()
+        for row in rows:
+            self._file.write(json_line(row))
+            if time.monotonic() > synced + _SYNC_EVERY:
+                self._file.flush()
+                os.fsync(self._file.fileno())
+                synced = time.monotonic()
+
+    def publish(self, format_name: str) -> None:
+        with replacing(self._output) as temporary, temporary.open("wb") as file:
+            WRITERS[format_name]((row for row, _ in self._kept()), self._columns, file)
+
+
+@contextmanager
+def journal(output: Path, job: dict[str, Any], columns: Columns, resume: bool, force: bool) -> Iterator[Journal]:
+    """`job` holds all that decides the rows. The journal is removed if the block succeeds."""
+    path = partial_path(output)
+    if not (resume and path.exists()):
+        refuse_existing(path, force, "pass --resume to finish that job, or --force to start again")
+        refuse_existing(output, force)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    job = json.loads(json.dumps(job))
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    try:
+        with lock:
+            with path.open("r+b" if resume and path.exists() else "w+b") as file:
+                _begin(file, job, output)
+                yield Journal(output, file, columns)
+            path.unlink()
+    except Timeout:
+        raise CzslError(f"another job is writing {output}") from None
+    finally:
+        if not path.exists():
+            Path(lock.lock_file).unlink(missing_ok=True)
+
+
+def partial_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
+
+
+def _begin(file: BinaryIO, job: dict[str, Any], output: Path) -> None:
+    first = file.readline()
+    if not first.endswith(b"\n"):
+        file.seek(0)
+        file.truncate()
+        file.write(json_line(job))
+        file.flush()
+        return
+    try:
+        changed = [key for key, value in job.items() if json.loads(first).get(key) != value]
+    except (ValueError, AttributeError):
+        raise CzslError(f"{partial_path(output)} was not written by czsl-rt; move it") from None
+    if changed:
+        raise CzslError(
+            f"cannot resume {output}: its {changed[0]} was another; repeat the first command, or start again with --force"
+        )
