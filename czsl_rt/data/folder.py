@@ -69,9 +69,10 @@ class Folder:
         order = ("fp16", "fp32", "int8") if on_gpu else ("int8", "fp32", "fp16")
         return next(precision for precision in order if precision in self.precisions)
 
-    def check_hashes(self) -> None:
-        for name, entry in self.files.items():
-            if sha256(self.path / name) != entry["sha256"]:
+    def check_hashes(self, *names: str) -> None:
+        """Of these files, or of all."""
+        for name in names or self.files:
+            if sha256(self.path / name) != self.files[name]["sha256"]:
                 raise CzslError(f"{self.path / name} has changed since it was built; copy or build the model again")
 
     def digest(self, *names: str) -> str:

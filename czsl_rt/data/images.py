@@ -25,6 +25,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "JPEG2000", "PPM
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .avif .tif .tiff .gif .bmp .jp2 .ppm .pgm .heic .heif .hif".split()  # noqa: SIM905
 )
+STRIP = 4  # an image this many times longer than it is wide
 _REDUCED_MARGIN = 2  # a JPEG decoded at reduced size stays at least this many times larger than its target
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -60,13 +61,26 @@ def prepare(source: Source, recipe: Recipe, reduce: bool = True) -> np.ndarray:
     """uint8 [crop, crop, 3]. `reduce` lets a large JPEG be decoded at 1/2, 1/4 or 1/8 of its size."""
     image, size, box = _decode(source, recipe.resize * _REDUCED_MARGIN if reduce else None)
     width, height, left, top = recipe.geometry(*size)
+    # Rows first, as Pillow did for the papers and as the GPU kernel does; Pillow 13 would turn it round for tall images.
+    if height > STRIP * recipe.resize:  # keep only the rows that matter, or the first pass would widen them all
+        start, end = _kept_span(box[1], box[3], height, top, recipe.crop)
+        margin = 2 + 2 * (end - start) / recipe.crop
+        first, last = max(0, int(start - margin)), min(image.height, int(end + margin) + 1)
+        image, box = image.crop((0, first, image.width, last)), (box[0], start - first, box[2], end - first)
+        height, top = recipe.crop, 0
+    if width > STRIP * recipe.resize:
+        start, end = _kept_span(box[0], box[2], width, left, recipe.crop)
+        box, width, left = (start, box[1], end, box[3]), recipe.crop, 0
     crop, resample = recipe.crop, FILTERS[recipe.filter]
-    if max(width, height) <= 4 * recipe.resize:
-        return np.asarray(image.resize((width, height), resample, box).crop((left, top, left + crop, top + crop)))
-    # Of a strip, resize only the part that is kept. Pillow holds the box in float32, so this is not bit-exact.
-    x, y = (box[2] - box[0]) / width, (box[3] - box[1]) / height
-    right, bottom = min(box[0] + (left + crop) * x, box[2]), min(box[1] + (top + crop) * y, box[3])
-    return np.asarray(image.resize((crop, crop), resample, (box[0] + left * x, box[1] + top * y, right, bottom)))
+    image = image.resize((width, image.height), resample, (box[0], 0, box[2], image.height))
+    image = image.crop((left, 0, left + crop, image.height)).resize((crop, height), resample, (0, box[1], crop, box[3]))
+    return np.asarray(image)[top : top + crop]
+
+
+def _kept_span(start: float, end: float, resized: int, offset: int, crop: int) -> tuple[float, float]:
+    """The part of one axis that the crop keeps. Pillow holds it in float32, so only strips are resized this way."""
+    scale = (end - start) / resized
+    return start + offset * scale, min(start + (offset + crop) * scale, end)
 
 
 def decode(source: Source, at_least: int | None = None) -> Image.Image:

@@ -1,7 +1,7 @@
 """Reduce each image's scores to the few numbers from which every ranking, probability and metric follows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -37,13 +37,17 @@ class Query:
     temperature: float = 0.01
     allowed: np.ndarray | None = None  # [pairs] or [images, pairs], bool
 
+    def of(self, images: slice) -> "Query":
+        """For a part of the images."""
+        return self if self.allowed is None or self.allowed.ndim == 1 else replace(self, allowed=self.allowed[images])
+
 
 def shortlist(vectors: np.ndarray, query: Query) -> Shortlist:
     """Score `vectors` [images, d] against the table, a block at a time."""
     parts = []
     for start in range(0, max(len(vectors), 1), _BLOCK_IMAGES):
         rows = slice(start, start + _BLOCK_IMAGES)
-        allowed = query.allowed if query.allowed is None or query.allowed.ndim == 1 else query.allowed[rows]
+        allowed = query.of(rows).allowed
         blocks = (
             _reduce(vectors[rows] @ query.table[span].T, span, query.seen, allowed, query.k, query.temperature)
             for span in _spans(len(vectors[rows]), len(query.table))

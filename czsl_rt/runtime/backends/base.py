@@ -8,11 +8,25 @@ from typing import Any
 import numpy as np
 
 from czsl_rt.data.images import Recipe, Source, prepare
+from czsl_rt.errors import CzslError
 from czsl_rt.scoring.shortlist import Query, Shortlist, shortlist
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def setting(name: str, default: int) -> int:
+    """A count from the environment."""
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.isdecimal() or int(text) < 1:
+        raise CzslError(f"{name} must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def gpu_batch() -> int:
+    """The most images that a GPU works on at once."""
+    return setting("CZSL_RT_GPU_BATCH", 128)
 
 
 class UndecodedError(Exception):

@@ -8,7 +8,7 @@ import onnxruntime as ort
 from czsl_rt.data.folder import Folder, graph_name
 from czsl_rt.data.images import Recipe
 from czsl_rt.errors import CzslError
-from czsl_rt.runtime.backends.base import Backend
+from czsl_rt.runtime.backends.base import Backend, gpu_batch
 from czsl_rt.runtime.backends.probing import check_probes
 
 
@@ -22,7 +22,7 @@ class OnnxBackend(Backend):
             self.name = "onnxruntime"
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
             return
-        self.name, self.lanes, self.batch_size = "onnxruntime-cuda", 2, 128
+        self.name, self.lanes, self.batch_size = "onnxruntime-cuda", 2, gpu_batch()
         ort.preload_dlls()
         self._session = ort.InferenceSession(graph, options, [("CUDAExecutionProvider", {"device_id": gpu})])
         self._session.disable_fallback()

@@ -22,8 +22,8 @@ def least_cosine(folder: Folder) -> float:
 
 
 def check_probes(backend: Backend, folder: Folder) -> float:
-    """The worst cosine, with the probes as one batch and the first alone."""
-    pixels, expected = folder.probes()
+    """The worst cosine, alone and in a batch: an engine has other code for each."""
+    pixels, expected = (np.concatenate([array, array]) for array in folder.probes())
     worst = min(float(cosines(backend.encode(pixels[:n]), expected[:n]).min()) for n in (len(pixels), 1))
     least = least_cosine(folder)
     if worst < least:

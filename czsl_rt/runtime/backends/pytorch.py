@@ -16,6 +16,8 @@ from czsl_rt.models.compute import OneDnnProducts, choose_device
 from czsl_rt.models.fused import FusedEncoder, Layout
 from czsl_rt.models.fusing import fuse
 from czsl_rt.runtime.backends.base import Backend
+from czsl_rt.runtime.backends.probing import check_probes
+from czsl_rt.runtime.backends.torch_cuda import start_on_gpu
 
 
 class TorchBackend(Backend):
@@ -35,10 +37,17 @@ class TorchBackend(Backend):
             return self._encoder(torch.tensor(pixels, device=self._encoder.positions.device)).cpu().numpy()
 
 
+def load_encoder(folder: Folder, precision: str) -> FusedEncoder:
+    return FusedEncoder.from_weights(Layout.from_json(folder.encoder), load_file(folder.path / weights_name(precision)))
+
+
 def start(folder: Folder, threads: int | None, gpu: int | None) -> Backend:
-    weights = load_file(folder.path / weights_name(folder.precision(gpu is not None)))
-    encoder = FusedEncoder.from_weights(Layout.from_json(folder.encoder), weights)
-    return TorchBackend(encoder.float(), folder.card.recipe, threads)
+    encoder = load_encoder(folder, folder.precision(gpu is not None))
+    if gpu is None:
+        return TorchBackend(encoder.float(), folder.card.recipe, threads)
+    backend = start_on_gpu(encoder.to(choose_device(f"cuda:{gpu}")), folder.card.recipe, threads)
+    check_probes(backend, folder)
+    return backend
 
 
 Parts = tuple[Card, Callable[[World], np.ndarray], Callable[[], Backend], str]

@@ -1,0 +1,158 @@
+"""What a user could run instead. All have random weights of the real sizes, and start from pixels already normalised.
+
+The authors' computation is our re-implementation of it, in eager PyTorch; it is not their code.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+from untrained import untrained
+
+from czsl_rt.models.caila import Caila
+from czsl_rt.models.clip import Sizes, TextTower, normalise
+from czsl_rt.models.compute import mixed_precision
+from czsl_rt.models.transformer import MIXED
+
+STOCK = "stock open_clip (no adapters)"
+SHIPPED = "CAILA as shipped for MIT-States (re-implemented)"
+PUBLISHED = "CAILA as published, text cached (re-implemented)"
+PLAIN_EXPORT = "plain ONNX export of that"
+
+Contender = Callable[[np.ndarray], Callable[[], object]]  # uint8 pixels → a call that encodes them
+
+
+class AsPublished(nn.Module):
+    """Embeds the patches twice, and takes both single streams through every layer, needed or not."""
+
+    def __init__(self, model: Caila) -> None:
+        super().__init__()
+        self.vision, self.join = model.clip.vision, model.join
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        vision, streams, singles = self.vision, [], []
+        for concept in ("attr", "obj"):
+            x = vision.patches(images).flatten(2).transpose(1, 2)
+            x = vision.ln_pre(torch.cat([vision.start.expand(x.shape[0], 1, -1), x], dim=1) + vision.positions)
+            streams.append(vision.transformer(x, concept, slice(self.join)))
+            singles.append(vision.transformer(streams[-1], concept, slice(self.join, None))[:, 0])
+        y = vision.transformer(torch.cat(streams, dim=1), MIXED, slice(self.join, None))
+        return [
+            F.normalize(vision.project(vision.ln_post(x))) for x in ((y[:, 0] + y[:, y.shape[1] // 2]) / 2, *singles)
+        ]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.features(images)[0]
+
+
+def whole_prompts(text: TextTower, embedded: Tensor, concept: str = "pair") -> Tensor:
+    """[prompts, length, width], every token through every layer, with nothing shared."""
+    count, length, _ = embedded.shape
+    causal = torch.ones(length, length, dtype=torch.bool, device=embedded.device).tril().expand(count, -1, -1)
+    return text.project(text.ln_post(text.transformer(embedded + text.positions[:length], concept, mask=causal))[:, -1])
+
+
+def gflop(module: nn.Module, example: Tensor) -> float:
+    """Matrix products, attention and convolutions; a multiply-add counts 2."""
+    state = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        torch.func.functional_call(module, state, example.to("meta"))
+    return counter.get_total_flops() / 1e9
+
+
+def eager(forward: Callable[[Tensor], Tensor], device: torch.device) -> Contender:
+    """On a GPU under fp16 autocast, with the input there already."""
+
+    def prepared(pixels: np.ndarray) -> Callable[[], object]:
+        images = normalise(torch.tensor(pixels, device=device)).contiguous()
+
+        def call() -> object:
+            with torch.no_grad(), mixed_precision(device, torch.float16 if device.type == "cuda" else torch.float32):
+                return forward(images).cpu()
+
+        return call
+
+    return prepared
+
+
+def baselines(
+    sizes: Sizes, device: torch.device, scratch: Path
+) -> tuple[dict[str, Contender], dict[str, float], dict[str, str]]:
+    """The contenders, the GFLOP an image of each, and why any is left out."""
+    model = untrained(sizes).requires_grad_(False)
+    published, example = AsPublished(model), torch.zeros(2, 3, sizes.image, sizes.image)
+    contenders: dict[str, Contender] = {}
+    flops, skipped = {PUBLISHED: gflop(published, example[:1])}, {}
+    if find_spec("open_clip"):
+        stock = _stock(sizes)
+        flops[STOCK], contenders[STOCK] = gflop(stock, example[:1]), eager(stock.to(device), device)
+    else:
+        skipped[STOCK] = "open_clip is not installed"
+
+    def shipped(images: Tensor) -> Tensor:
+        # Their test program encodes all attribute and object prompts for each batch. These are the shortest they can be.
+        for concept, count, length in (("attr", 115, 8), ("obj", 245, 7)):
+            whole_prompts(model.clip.text, model.clip.text.tokens[:length].expand(count, -1, -1), concept)
+        return published(images)
+
+    contenders |= {SHIPPED: eager(shipped, device), PUBLISHED: eager(published, device)}
+    import onnxruntime as ort
+
+    provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
+    if provider in ort.get_available_providers():
+        contenders[PLAIN_EXPORT] = _plain_export(published, example, scratch / "plain.onnx", [provider])
+    else:
+        skipped[PLAIN_EXPORT] = "onnxruntime-gpu is not installed"
+    model.to(device)
+    return contenders, flops, skipped
+
+
+def _stock(sizes: Sizes) -> nn.Module:
+    import open_clip
+
+    vision = {
+        "image_size": sizes.image,
+        "layers": sizes.vision_layers,
+        "width": sizes.vision_width,
+        "patch_size": sizes.patch,
+    }
+    visual: nn.Module = open_clip.CLIP(
+        sizes.embed, vision, {"layers": 1, "vocab_size": 8}, quick_gelu=True
+    ).visual.eval()
+    return visual
+
+
+def _plain_export(published: nn.Module, example: Tensor, path: Path, providers: Sequence[str]) -> Contender:
+    import onnxruntime as ort
+
+    with warnings.catch_warnings(action="ignore"):
+        shapes = ({0: torch.export.Dim.DYNAMIC},)
+        torch.onnx.export(
+            published.eval(), (example,), path, input_names=["images"], dynamic_shapes=shapes, verbose=False
+        )
+    session = ort.InferenceSession(path, providers=providers)
+
+    def prepared(pixels: np.ndarray) -> Callable[[], object]:
+        images = normalise(torch.tensor(pixels)).contiguous().numpy()
+        return lambda: session.run(None, {"images": images})
+
+    return prepared
+
+
+def openvino(graph: Path) -> Contender:
+    """Held to fp32: left alone, it changes to bf16 on processors that have it."""
+    from openvino import Core
+
+    compiled = Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda pixels: lambda: compiled(pixels)
+
+
+def compiled(encoder: nn.Module) -> Contender:
+    forward = torch.compile(encoder, dynamic=False)
+    return lambda pixels: torch.no_grad()(lambda: forward(torch.from_numpy(pixels)))

@@ -1,0 +1,237 @@
+"""Images a second, latency and peak memory by batch size: the encoder alone, and from file to answer."""
+
+import json
+import logging
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from timing import describe, machine, nvidia_smi, run_process, side_by_side
+
+import czsl_rt
+from czsl_rt.cli import main
+from czsl_rt.cli.options import PATH, POSITIVE
+from czsl_rt.data.drawing import COLOURS, SHAPES, draw
+from czsl_rt.data.folder import Folder, graph_name
+from czsl_rt.data.images import prepare
+from czsl_rt.data.walking import walk_images
+from czsl_rt.runtime.backends import gpu_count
+from czsl_rt.runtime.loading import model_path
+from czsl_rt.runtime.model import Model
+
+log = logging.getLogger("czsl_rt.bench")
+
+ENCODER, FILES = "encoder", "file to answer"
+_MEMORY = """
+import sys, czsl_rt
+sys.path.insert(0, sys.argv[1])
+from timing import nvidia_smi
+path, backend, device, size, image = sys.argv[2:]
+model = czsl_rt.load(path, backend=backend, device=device or None)
+list(model.predict([image] * 3 * int(size), batch_size=int(size)))
+print(nvidia_smi("memory.used") or 0)
+"""
+
+
+def drawn_photos(folder: Path, count: int = 64, size: tuple[int, int] = (500, 375)) -> list[str]:
+    """JPEG files with grain, so that they take about as long to decode as photographs."""
+    from PIL import Image
+
+    rng, paths = random.Random(0), [str(folder / f"{size[0]}-{number}.jpg") for number in range(count)]
+    grain = Image.effect_noise(size, 48).convert("RGB")
+    for path in paths:
+        Image.blend(draw(rng.choice(list(COLOURS)), rng.choice(SHAPES), rng).resize(size), grain, 0.12).save(
+            path, quality=90
+        )
+    return paths
+
+
+def label(path: Path) -> str:
+    if path.is_file():
+        return f"czsl-rt {path.name}"
+    folder = Folder.open(path)
+    kinds = ["compact"] * bool(folder.encoder["merge"]) + ["int8"] * (folder.precisions == ["int8"])
+    return f"czsl-rt {folder.card.method} {' + '.join(kinds) or 'exact'}"
+
+
+def answer(model: Model, files: list[str], size: int) -> None:
+    for result in model.predict(files, batch_size=size):
+        if result.error:
+            raise czsl_rt.CzslError(f"cannot read {result.path}: {result.error}")
+
+
+def figures(times: list[float], size: int) -> dict[str, float]:
+    p50, p99 = np.percentile(times, [50, 99])
+    return {"images_per_s": size / p50, "p50_ms": 1e3 * p50, "p99_ms": 1e3 * p99, "calls": len(times)}
+
+
+def rivals(
+    path: Path, model: Model, on_gpu: bool, peers: bool, scratch: Path
+) -> tuple[dict[str, Any], dict[str, float], dict[str, str]]:
+    import baselines
+    import torch
+
+    from czsl_rt.models.clip import BACKBONES, Sizes
+    from czsl_rt.runtime.backends.pytorch import load_encoder
+
+    if path.is_file():
+        raise czsl_rt.CzslError(f"--compare needs a model folder; run `czsl-rt build --ckpt {path}`")
+    folder = Folder.open(path)
+    layout = folder.encoder
+    custom = Sizes(layout["width"], len(layout["adapters"]), layout["patch"], 64, 2, layout["embed"], layout["image"])
+    contenders, flops, skipped = baselines.baselines(
+        BACKBONES.get(model.card.backbone, custom), torch.device("cuda" if on_gpu else "cpu"), scratch
+    )
+    if folder.precisions != ["int8"]:
+        encoder = load_encoder(folder, folder.precision(on_gpu=False))
+        flops[label(path)] = baselines.gflop(
+            encoder, torch.zeros(1, layout["image"], layout["image"], 3, dtype=torch.uint8)
+        )
+    if peers and "fp32" in folder.precisions and not on_gpu:
+        contenders["the same model under torch.compile"] = baselines.compiled(encoder)
+        if find_spec("openvino"):
+            contenders["the same model under OpenVINO"] = baselines.openvino(path / graph_name("fp32"))
+        else:
+            skipped["OpenVINO"] = "openvino is not installed"
+    return contenders, flops, skipped
+
+
+def measure(
+    paths: list[Path],
+    files: list[str],
+    sizes: list[int],
+    rounds: int,
+    compare: bool,
+    peers: bool,
+    scratch: Path,
+    **loading: Any,
+) -> dict[str, Any]:
+    on_gpu = bool(gpu_count()) and loading["device"] != "cpu" and loading["backend"] != "onnxruntime"
+    names = [label(path) for path in paths]
+    names = [name if names.count(name) == 1 else f"{name} ({path})" for name, path in zip(names, paths, strict=True)]
+    memory = {}
+    models = {name: czsl_rt.load(path, **loading) for name, path in zip(names, paths, strict=True)}
+    idle = float(nvidia_smi("memory.used") or 0)
+    for (name, model), path in zip(models.items(), paths, strict=True):
+        for size in sizes:
+            arguments = [Path(__file__).parent, path, model.backend.name, loading["device"] or "", size, files[0]]
+            _, peak, used = run_process([sys.executable, "-c", _MEMORY, *arguments], CZSL_RT_COMPILE_AFTER="500")
+            memory[name, size] = {"peak_mb": peak} | ({"gpu_mb": float(used) - idle} if on_gpu else {})
+    first = models[names[0]]
+    others, flops, skipped = rivals(paths[0], first, on_gpu, peers, scratch) if compare or peers else ({}, {}, {})
+    rows = []
+    for size in sizes:
+        log.info("batch %d", size)
+        batch = [files[n % len(files)] for n in range(size)]
+        calls: dict[tuple[str, str], Callable[[], object]] = {}
+        streamed = {}
+        for name, model in models.items():
+            pixels = np.stack([prepare(file, model.card.recipe) for file in batch])
+            calls[name, ENCODER], calls[name, FILES] = (
+                partial(model.backend.encode, pixels),
+                partial(answer, model, batch, size),
+            )
+            # A stream's rate counts the overlap of decoding with encoding, which one batch's latency cannot.
+            seconds = min(side_by_side({0: calls[name, ENCODER]}, 1, warm_up=3 if on_gpu else 1)[0])
+            streamed[name] = batch * max(3, int(2.5 / seconds))
+            calls[name, "stream"] = partial(answer, model, streamed[name], size)
+        pixels = np.stack([prepare(file, first.card.recipe) for file in batch])
+        calls |= {(name, ENCODER): contender(pixels) for name, contender in others.items()}
+        times = side_by_side(calls, rounds)
+        for (name, stage), seconds_each in times.items():
+            row = {"name": name, "stage": stage, "batch": size, "gflop": flops.get(name)} | figures(seconds_each, size)
+            if stage == FILES:
+                row |= {"images_per_s": len(streamed[name]) / np.median(times[name, "stream"])} | memory[name, size]
+            rows += [row] if stage != "stream" else []
+    backends = {name: model.backend.name for name, model in models.items()}
+    return {
+        "machine": machine(),
+        "backbone": first.card.backbone,
+        "backends": backends,
+        "skipped": skipped,
+        "rows": rows,
+    }
+
+
+def print_report(report: dict[str, Any]) -> None:
+    click.echo(describe(report["machine"]))
+    click.echo(f"{report['model']}, {report['backbone']}, on {', '.join(set(report['backends'].values()))}")
+    click.echo(
+        f"\n{'':52}{'stage':15}{'batch':>6}{'GFLOP':>8}{'images/s':>10}{'p50 ms':>9}{'p99 ms':>9}{'calls':>6}{'peak MB':>9}"
+    )
+    for row in report["rows"]:
+        flop, peak = (
+            f"{row[key]:{form}}" if row.get(key) else "" for key, form in (("gflop", ".2f"), ("peak_mb", ".0f"))
+        )
+        timed = "{images_per_s:10.1f}{p50_ms:9.1f}{p99_ms:9.1f}{calls:6}".format(**row)
+        click.echo(f"{row['name']:52}{row['stage']:15}{row['batch']:6}{flop:>8}{timed}{peak:>9}")
+    for name, reason in report["skipped"].items():
+        click.echo(f"skipped {name}: {reason}")
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--model", "models", type=PATH, multiple=True, help="Repeat it to time several side by side.  [default: czsl-model]"
+)
+@click.option(
+    "--backbone", type=click.Choice(["ViT-B-32", "ViT-B-16", "ViT-L-14"]), help="Time an untrained CAILA of this size."
+)
+@click.option("--images", type=PATH, help="A folder of photographs.  [default: drawn 500 × 375 JPEG files]")
+@click.option(
+    "--batch-size",
+    "sizes",
+    type=POSITIVE,
+    multiple=True,
+    help="May be repeated.  [default: 1, 8, 32; on a GPU 1, 32, 128]",
+)
+@click.option("--rounds", type=POSITIVE, default=5, show_default=True)
+@click.option(
+    "--compare", is_flag=True, help="Add stock open_clip, CAILA as published, and a plain ONNX export of that."
+)
+@click.option("--peers", is_flag=True, help="Add those, and the same model under OpenVINO and torch.compile.")
+@click.option("--backend")
+@click.option("--device")
+@click.option("--json", "as_json", is_flag=True)
+def latency(
+    models: tuple[Path, ...],
+    backbone: str | None,
+    images: Path | None,
+    sizes: tuple[int, ...],
+    as_json: bool,
+    **rest: Any,
+) -> None:
+    os.environ.setdefault("CZSL_RT_COMPILE_AFTER", "2")  # the steady state of a long job
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, paths = Path(temporary), list(models) or [model_path(None)]
+        what = ", ".join(map(str, paths))
+        if not models and (backbone or not (paths[0].exists() or os.environ.get("CZSL_RT_MODEL"))):
+            from untrained import build_untrained
+
+            what = "an untrained CAILA"
+            log.info("no model is at hand, so an untrained CAILA is built and timed")
+            precision = "fp16" if gpu_count() and rest["device"] != "cpu" else "fp32"
+            paths = [build_untrained(backbone or "ViT-B-32", scratch / "model", precision)]
+        files = list(walk_images(str(images)))[:1024] if images else drawn_photos(scratch)
+        if not files:
+            raise czsl_rt.CzslError(f"found no images in {images}")
+        default_sizes = [1, 32, 128] if gpu_count() else [1, 8, 32]
+        report = {"model": what} | measure(paths, files, list(sizes) or default_sizes, scratch=scratch, **rest)
+    report["seconds"] = time.perf_counter() - start
+    if as_json:
+        click.echo(json.dumps(report))
+    else:
+        print_report(report)
+
+
+if __name__ == "__main__":
+    main(command=latency)

@@ -1,0 +1,1 @@
+"""From JPEG bytes to shortlists on an NVIDIA GPU, around whichever encoder a back end brings."""
