@@ -3,6 +3,7 @@
 The authors' computation is our re-implementation of it, in eager PyTorch; it is not their code.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -147,6 +148,7 @@ def _plain_export(published: nn.Module, example: Tensor, path: Path, providers: 
 
 def openvino(graph: Path) -> Contender:
     """Held to fp32: left alone, it changes to bf16 on processors that have it."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it reports usage
     from openvino import Core
 
     compiled = Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})

@@ -12,9 +12,9 @@ _EXTRA_OF = {
         "cuda": "pycuda cuda",
         "parquet": "pyarrow",
         "heic": "pillow_heif",
-        "bench": "psutil matplotlib",
+        "bench": "matplotlib httpx",
         "ray": "ray",
-        "serve": "fastapi uvicorn prometheus_client",
+        "serve": "fastapi uvicorn prometheus_client python_multipart",
     }.items()
     for module in modules.split()
 }

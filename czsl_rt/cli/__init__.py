@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from czsl_rt.cli import building, demo, inspecting, predicting, training
+from czsl_rt.cli import building, demo, inspecting, predicting, serving, training
 from czsl_rt.errors import CzslError, first_line, naming_missing_extras
 
 
@@ -20,7 +20,7 @@ def cli() -> None:
 
 for _command in (
     *(demo.demo, training.train, training.data, building.build, predicting.predict, predicting.search),
-    *(inspecting.evaluate, inspecting.verify, inspecting.info),
+    *(inspecting.evaluate, inspecting.verify, inspecting.info, serving.serve),
 ):
     cli.add_command(_command)
 

@@ -25,8 +25,6 @@ def demo(out: Path | None, backbone: str) -> None:
 
 
 def _run(root: Path, backbone: str) -> None:
-    import onnxruntime  # noqa: F401 (missing, it must stop the demo before training)
-
     from czsl_rt.data.drawing import draw_dataset
     from czsl_rt.export import build, sources
     from czsl_rt.runtime import evaluation

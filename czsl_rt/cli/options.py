@@ -27,10 +27,11 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def words(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
-    """`red, blue,` → ["red", "blue"]."""
     if text is None:
         return None
-    if not (names := [" ".join(name.split()) for name in text.split(",") if name.strip()]):
+    from czsl_rt.data.vocabulary import split_words
+
+    if not (names := split_words(text)):
         raise click.BadParameter("expected words with commas between them")
     return names
 

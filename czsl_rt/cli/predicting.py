@@ -1,5 +1,7 @@
 """`predict` and `search`."""
 
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ import click
 
 from czsl_rt.cli import options
 from czsl_rt.cli.options import PATH, POSITIVE
+from czsl_rt.errors import CzslError, install_hint
 
 _writing = options.together(
     click.option(
@@ -32,6 +35,13 @@ _writing = options.together(
 @click.option("--vectors", is_flag=True, help="Also write each image's vector.")
 @_writing
 @click.option("--resume", is_flag=True, help="Finish the --output of a job that was stopped.")
+@click.option(
+    "--ray",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Run on Ray; with no address, a new local one.",
+)
 @options.running
 def predict(
     paths: tuple[str, ...],
@@ -41,6 +51,7 @@ def predict(
     output: Path | None,
     force: bool,
     resume: bool,
+    ray: str | None,
     model: Path | None,
     backend: str | None,
     device: str | None,
@@ -54,13 +65,22 @@ def predict(
     """
     if resume and not output:
         raise click.UsageError("--resume needs --output")
+    if ray and not find_spec("ray"):
+        raise CzslError(install_hint("ray"))
     from czsl_rt.data.sheets import read_pairs
     from czsl_rt.runtime import jobs
-    from czsl_rt.runtime.loading import open_model
+    from czsl_rt.runtime.loading import model_path, open_model
 
     destination = jobs.Destination.choose(output, format_name, force, resume)
     asking["pairs"] = read_pairs(pairs) if pairs else None
-    errors = jobs.predict(open_model(model, backend, threads, device), paths, destination, vectors, asking)
+    opened, workers = open_model(model, backend, threads, device), None
+    if ray:
+        from czsl_rt.scale import ray_data, stores
+
+        loading = {"model": str(model_path(model).resolve()), "backend": backend, "threads": threads, "device": device}
+        tag = partial(ray_data.tag, address=ray, identity=opened.identity, options=loading | asking)
+        workers = jobs.Workers(tag, stores.list_images)
+    errors = jobs.predict(opened, paths, destination, vectors, asking, workers)
     return options.SOME_UNREADABLE if errors else 0
 
 

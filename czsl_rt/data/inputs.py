@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +47,9 @@ class Expansion:
         self.skipped += 1
 
     def _named(self, path: str) -> Iterator[Item]:
-        if os.path.isdir(path):
+        if is_uri(path):
+            yield Item(path, path, error="this is a URL, not a file; --ray reads object stores")
+        elif os.path.isdir(path):
             yield from (Item(name, name) for name in walk_images(path, self._skip))
         elif is_manifest(path):
             yield from _read_manifest(Path(path))
@@ -62,6 +65,10 @@ class Expansion:
                     self._skip(match)
 
 
+def is_uri(path: str) -> bool:
+    return re.match(r"\w+://", path) is not None
+
+
 def is_manifest(path: str) -> bool:
     return path.lower().endswith(sheets.SUFFIXES) and not os.path.isdir(path)
 
@@ -75,5 +82,5 @@ def _read_manifest(path: Path) -> Iterator[Item]:
     sheet = sheets.Sheet(path, ["image"])
     for line, fields in sheet:
         image = fields.pop("image")
-        located = str(sheet.locate(image)) if image else ""
+        located = str(sheet.locate(image)) if image and not is_uri(image) else image
         yield Item(located, located, fields, None if image else f"{path}, line {line}: the image cell is empty")

@@ -109,6 +109,11 @@ class Vocabulary:
         return list(self.listed) if world == "closed" else [(attr, obj) for attr in self.attrs for obj in self.objs]
 
 
+def split_words(text: str) -> list[str]:
+    """`red, blue,` → ["red", "blue"]."""
+    return [" ".join(name.split()) for name in text.split(",") if name.strip()]
+
+
 def spelling(name: str) -> str:
     """What is left of a name when letter case and the choice of separator are set aside."""
     return " ".join(name.casefold().replace(".", " ").replace("_", " ").split())

@@ -21,7 +21,7 @@ from czsl_rt.models.fusing import fuse
 from czsl_rt.models.method import Method
 
 _MERGED_SHARE = 0.7  # of the tokens, over all layers
-_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 3072, 4, 3, 32
+_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 2048, 3, 3, 32
 _LEARNING_RATE = 2e-4
 _TEMPERATURE, _CLASSES = 0.02, 4096
 

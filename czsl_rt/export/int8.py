@@ -62,6 +62,23 @@ class Int8Linear(nn.Module):
         return nn.functional.linear(centred * self.step, (self.weight * self.scales).T, bias)
 
 
+class Int8Qkv(nn.Module):
+    """Three products of one quantised input, which is cheaper than cutting one product in three."""
+
+    def __init__(self, whole: Int8Linear) -> None:
+        super().__init__()
+        thirds = zip(*(tensor.chunk(3, dim=-1) for tensor in (whole.weight, whole.scales, whole.bias)), strict=True)
+        self.parts = nn.ModuleList(
+            Int8Linear(
+                weight.contiguous(), scales.clone(), bias.clone(), None, float(whole.step), int(whole.zero), False
+            )
+            for weight, scales, bias in thirds
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [part(x) for part in self.parts]
+
+
 class FusedAttend(Attend):
     """One operator, with no transposed copies around it."""
 

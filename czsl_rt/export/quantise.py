@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from czsl_rt.export.int8 import WEIGHT_LIMIT, FusedAttend, Int8Linear
+from czsl_rt.export.int8 import WEIGHT_LIMIT, FusedAttend, Int8Linear, Int8Qkv
 from czsl_rt.models.compute import OneDnnProducts
 from czsl_rt.models.fused import PIXEL_SCALE, FusedEncoder, InnerBlock, Mlp
 
-CALIBRATION_IMAGES = 192
+CALIBRATION_IMAGES = 128
 _SMOOTHING = 0.5  # the share of each input channel's range that moves into the weights
 _HEADROOM = 1.1  # beyond the range that calibration saw
-_TOKEN_SMOOTHING, _TOKEN_ZERO = 0.0, 24
-_DAMPING, _BLOCK = 0.01, 64
+_TOKEN_ZERO = 24  # of 255 steps, those below zero for an activation's output
+_DAMPING, _BLOCK = 0.01, 128
 
 
 @dataclass
@@ -59,7 +59,7 @@ def quantise(encoder: FusedEncoder, pixels: np.ndarray) -> FusedEncoder:
         values = slice(2 * encoder.layout.width, None)
         # Attention averages the values, so their rows of qkv can rescale the input of `out`. That comes first.
         block.add_module("out", _convert(block.out, seen, (block.qkv.weight[values], block.qkv.bias[values])))
-        block.add_module("qkv", _convert(block.qkv, seen, (block.ln1.weight, block.ln1.bias)))
+        block.add_module("qkv", Int8Qkv(_convert(block.qkv, seen, (block.ln1.weight, block.ln1.bias))))
         block.attend = FusedAttend()
         for mlp in [module for module in block.modules() if isinstance(module, Mlp)]:
             source = (block.ln2.weight, block.ln2.bias) if mlp is block.mlp else None
@@ -92,9 +92,8 @@ def _convert(
     centre = (inputs.high + inputs.low) / 2 if source else torch.zeros_like(inputs.low)
     reach = (inputs.high - centre).maximum(centre - inputs.low)
     reach = reach.clamp(min=1e-2 * float(reach.median()) + 1e-8)
-    smoothing = _TOKEN_SMOOTHING if by_token else _SMOOTHING
-    gain = layer.weight.square().mean(dim=0).sqrt().clamp(min=1e-8) ** (1 - smoothing) / reach**smoothing
-    if by_token and not smoothing:
+    gain = layer.weight.square().mean(dim=0).sqrt().clamp(min=1e-8) ** (1 - _SMOOTHING) / reach**_SMOOTHING
+    if by_token:  # its input is the widest tensor of all, and a pass over it to smooth it is not needed
         gain = torch.ones_like(gain)
     inputs = inputs.after(centre, gain)
     weight, scales, bias = _round(layer.weight / gain, layer.bias + layer.weight @ centre, inputs)
@@ -103,7 +102,7 @@ def _convert(
         source[1].sub_(centre).mul_(gain)
     low, high = min(float(inputs.low.min()), -1e-8), max(float(inputs.high.max()), 1e-8)
     if by_token:  # after the activation, values go only a little below zero
-        return Int8Linear(weight, scales, bias, gain if smoothing else None, -low / _TOKEN_ZERO, _TOKEN_ZERO, True)
+        return Int8Linear(weight, scales, bias, None, -low / _TOKEN_ZERO, _TOKEN_ZERO, True)
     step = _HEADROOM * (high - low) / 255
     return Int8Linear(weight, scales, bias, None if source else gain, step, round(255 * low / (low - high)), False)
 
@@ -123,14 +122,16 @@ def _round(weight: Tensor, bias: Tensor, inputs: Seen) -> tuple[Tensor, Tensor, 
     spread = torch.linalg.solve_triangular(factor, torch.eye(len(factor), device=factor.device), upper=True)
     spread = spread / spread.diagonal()[:, None]
     scales = weight.abs().amax(dim=1).clamp(min=1e-12) / WEIGHT_LIMIT
-    rest = (weight / scales[:, None]).T[order].contiguous()
+    rest, spread = (weight / scales[:, None]).T[order].contiguous().cpu(), spread.cpu()
     rounded = torch.empty_like(rest)
     for start in range(0, len(rest), _BLOCK):
-        end = min(start + _BLOCK, len(rest))
-        for row in range(start, end):
-            rounded[row] = rest[row].round().clamp(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-            rest[row] -= rounded[row]
-            rest[row + 1 : end].addr_(spread[row, row + 1 : end], rest[row], alpha=-1)
-        rest[end:].addmm_(spread[start:end, end:].T, rest[start:end], alpha=-1)
-    rounded = rounded[order.argsort()]
+        block, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+        # In NumPy, which has far less overhead for each of these many small steps.
+        errors, out, shares = rest[block].numpy(), rounded[block].numpy(), spread[block, block].numpy()
+        for row in range(len(errors)):
+            errors[row] -= np.einsum("i,ij->j", shares[:row, row], errors[:row])
+            out[row] = errors[row].round().clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
+            errors[row] -= out[row]
+        rest[later].addmm_(spread[block, later].T, rest[block], alpha=-1)
+    rounded = rounded.to(weight.device)[order.argsort()]
     return rounded.to(torch.int8), scales, bias + mean @ (weight.T - rounded * scales)

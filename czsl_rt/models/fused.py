@@ -65,6 +65,11 @@ class FusedSite(nn.Module):
         return x + torch.cat([adapter(halves[stream]) for stream, adapter in enumerate(self.adapters)])
 
 
+class Qkv(nn.Linear):
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return super().forward(x).chunk(3, dim=1)
+
+
 class Attend(nn.Module):
     """q, k, v: [n, tokens, width], q already scaled. bias: [n, 1, 1, tokens]."""
 
@@ -94,12 +99,12 @@ class FusedBlock(nn.Module):
 class InnerBlock(FusedBlock):
     def __init__(self, layout: Layout, layer: int) -> None:
         super().__init__(layout, layer)
-        self.qkv, self.attend = nn.Linear(layout.width, 3 * layout.width), Attend()
+        self.qkv, self.attend = Qkv(layout.width, 3 * layout.width), Attend()
 
     def forward(self, x: Tensor, tokens: int, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """sizes: [n, tokens], how many patches each token stands for, once any have been merged."""
         width = x.shape[1]
-        q, k, v = self.qkv(self.ln1(x)).reshape(-1, tokens, 3 * width).split(width, dim=2)
+        q, k, v = (part.reshape(-1, tokens, width) for part in self.qkv(self.ln1(x)))
         h = self.attend(q, k, v, None if sizes is None else sizes.log()[:, None, None])
         x = self.site1(x, self.out(h.reshape(-1, width)), self.forks)
         if self.merges:

@@ -1,25 +1,25 @@
 """A whole `predict` or `search` job: from named inputs to written rows, with progress and a summary."""
 
+import heapq
 import itertools
 import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
 from czsl_rt.data.files import refuse_existing, replacing
-from czsl_rt.data.inputs import Expansion, Item, is_manifest, manifest_columns
+from czsl_rt.data.inputs import Expansion, Item, is_manifest, is_uri, manifest_columns
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime.formats import SUFFIXES, WRITERS, Row, without_controls
-from czsl_rt.runtime.model import Model, best_matches
-from czsl_rt.runtime.results import Result
+from czsl_rt.runtime.model import Model
 from czsl_rt.runtime.rows import Columns
 from czsl_rt.runtime.saved import SavedBackend, is_saved, read_saved, saved_fields
 
@@ -65,15 +65,19 @@ def _flushed(rows: Iterable[Row]) -> Iterator[Row]:
 class Feed:
     """The items of a job, and the model that suits them."""
 
-    def __init__(self, model: Model, paths: Sequence[str], destination: Destination) -> None:
+    def __init__(
+        self, model: Model, paths: Sequence[str], destination: Destination, workers: "Workers | None" = None
+    ) -> None:
         saved = [path for path in paths if is_saved(path)]
+        if saved and workers:
+            raise CzslError(f"{saved[0]} holds saved vectors, which need no workers; leave out --ray")
         if saved and len(saved) < len(paths):
             raise CzslError(f"{saved[0]} holds saved vectors, which cannot be mixed with photographs in one job")
         if destination.output and any(
             Path(path).resolve() == destination.output.resolve() for path in paths if "\0" not in path
         ):
             raise CzslError(f"{destination.output} is an input too; write the results to another file")
-        self._paths, self._saved, self._destination = paths, bool(saved), destination
+        self._paths, self._saved, self._destination, self._workers = paths, bool(saved), destination, workers
         self.model = model.with_backend(SavedBackend(model.card.recipe, 1)) if saved else model
         named = (saved_fields(path) if saved else manifest_columns(path) if is_manifest(path) else [] for path in paths)
         self.fields = tuple(dict.fromkeys(itertools.chain(*named)))
@@ -83,6 +87,8 @@ class Feed:
     def _entries(self, path: str) -> Iterator[str | Item]:
         if self._saved:
             yield from read_saved(path, self.model)
+        elif self._workers and is_uri(path):
+            yield from self._workers.list_images(path)
         elif path == "-":
             lines = (os.fsdecode(line).removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin.buffer)
             yield from (line if os.path.lexists(line) else line.strip() for line in lines if line.strip())
@@ -94,25 +100,26 @@ class Feed:
         if (first := next(items, None)) is None:
             where = ", ".join("standard input" if path == "-" else path for path in self._paths[:3])
             raise CzslError(f"found no images in {where}")
-        log.info("back end: %s", self.model.backend.name)
+        if not self._workers:
+            log.info("back end: %s", self.model.backend.name)
         return itertools.chain([first], items)
 
-    def follow(self, results: Iterable[Result], streams: bool) -> Iterator[Result]:
-        """Count the results, show progress, and sum up at the end."""
+    def follow(self, rows: Iterable[Row], streams: bool) -> Iterator[Row]:
+        """Count the rows, show progress, and sum up at the end."""
         hidden = streams and not self._destination.output and sys.stdout.isatty()  # the rows show the progress
         start, earlier = time.perf_counter(), self.rows
         with tqdm(initial=self.rows, unit="image", delay=1, leave=False, smoothing=0.05, disable=hidden or None) as bar:
             if (
                 not bar.disable
                 and not self._saved
-                and all(path != "-" and not Path(path).is_fifo() for path in self._paths)
+                and all(path != "-" and not is_uri(path) and not Path(path).is_fifo() for path in self._paths)
             ):
                 threading.Thread(target=self._count, args=[bar], daemon=True).start()
-            for result in results:
+            for row in rows:
                 self.rows += 1
-                self.errors += bool(result.error)
+                self.errors += bool(row["error"])
                 bar.update()
-                yield result
+                yield row
         seconds = time.perf_counter() - start
         skipped = f"; skipped {self._expansion.skipped:,} that are hidden or not images" * bool(self._expansion.skipped)
         log.info(
@@ -133,21 +140,36 @@ class Feed:
             bar.total = sum(1 for _ in Expansion(self._paths))
 
 
-def predict(model: Model, paths: Sequence[str], destination: Destination, vectors: bool, asking: dict[str, Any]) -> int:
+class Workers(NamedTuple):
+    """Other processes that make the rows, and how they list an object store."""
+
+    tag: Callable[[Iterator[Item], Columns], Iterator[Row]]
+    list_images: Callable[[str], Iterator[Item]]
+
+
+def predict(
+    model: Model,
+    paths: Sequence[str],
+    destination: Destination,
+    vectors: bool,
+    asking: dict[str, Any],
+    workers: Workers | None = None,
+) -> int:
     """`asking` holds the arguments of `Model.predict`. Returns the number of error rows."""
-    feed = Feed(model, paths, destination)
+    feed = Feed(model, paths, destination, workers)
     narrowed = "obj" in feed.fields or any(asking[key] is not None for key in ("attrs", "objs", "pairs"))
     top_k = min(asking["top_k"], len(model.card.vocabulary.attrs) * len(model.card.vocabulary.objs))
     columns = Columns(top_k, feed.fields, narrowed, model.vector_space if vectors else None)
+    model.predict([], **asking)  # refuses bad settings before anything is written
     items = feed.items()
-    feed.model.predict([], **asking)  # refuses bad settings before anything is written
     if not model.calibration(asking["world"]).images:
         log.info("the model is uncalibrated, so its probabilities are not the chance of being right")
     if "obj" in feed.fields:
         log.info("the obj column narrows each row's candidates to that object")
 
     def rows(items: Iterator[Item]) -> Iterator[Row]:
-        return map(columns.nested, feed.follow(feed.model.predict(items, **asking), streams=True))
+        made = workers.tag(items, columns) if workers else map(columns.nested, feed.model.predict(items, **asking))
+        return feed.follow(made, streams=True)
 
     if not destination.output:
         destination.write(rows(items), columns)
@@ -157,7 +179,7 @@ def predict(model: Model, paths: Sequence[str], destination: Destination, vector
     settings = {key.replace("_", "-"): value for key, value in asking.items() if key != "batch_size"}
     job = {"model": model.identity, "format": destination.format, "columns": columns.header()} | settings
     with journal(destination.output, job, columns, destination.resume, destination.force) as kept:
-        items = kept.skip_done(items, asking["batch_size"] or feed.model.backend.batch_size)
+        items = kept.skip_done(items, asking["batch_size"] or (32 if workers else feed.model.backend.batch_size))
         feed.rows, feed.errors = kept.rows, kept.errors
         if kept.rows:
             log.info("resuming after %s rows", f"{kept.rows:,}")
@@ -174,10 +196,16 @@ def search(
     if destination.output:
         refuse_existing(destination.output, destination.force)
     feed = Feed(model, paths, destination)
-    results = feed.follow(feed.model.score_pair(words, feed.items(), batch_size), streams=False)
-    best = best_matches(
-        results, top_k, lambda bad: log.warning("%s", without_controls(f"cannot read {bad.path}: {bad.error}"))
-    )
     columns = Columns(1, feed.fields)
-    destination.write(map(columns.nested, best), columns)
+
+    def readable() -> Iterator[Row]:
+        for row in feed.follow(
+            map(columns.nested, feed.model.score_pair(words, feed.items(), batch_size)), streams=False
+        ):
+            if row["error"]:
+                log.warning("%s", without_controls(f"cannot read {row['path']}: {row['error']}"))
+            else:
+                yield row
+
+    destination.write(heapq.nlargest(top_k, readable(), key=lambda row: row["predictions"][0]["score"]), columns)
     return feed.errors

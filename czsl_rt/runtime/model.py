@@ -129,8 +129,14 @@ class Model:
         if not math.isfinite(bias) or not 0 <= min_probability <= 1:
             raise CzslError("the bias must be a finite number, and the minimum probability from 0 to 1")
         narrowing = Narrowing(vocabulary, world, self.columns(world), self.query(world, top_k), attrs, objs, pairs)
-        batches = pipeline.run(self.backend, map(narrowing.screen, Expansion(inputs)), narrowing.queries, batch_size)
-        return (result for batch in batches for result in self._results(batch, narrowing, world, bias, min_probability))
+        pipeline.check_batch_size(batch_size)
+
+        def results(world: World, bias: float) -> Iterator[Result]:  # the checks above do not wait for the first result
+            items = map(narrowing.screen, Expansion(inputs))
+            for batch in pipeline.run(self.backend, items, narrowing.queries, batch_size):
+                yield from self._results(batch, narrowing, world, bias, min_probability)
+
+        return results(world, bias)
 
     def search(
         self, pair: str | Pair, inputs: Inputs, top_k: int = 10, *, batch_size: int | None = None
@@ -139,8 +145,15 @@ class Model:
         if top_k < 1:
             raise CzslError(f"top-k must be 1 or more, not {top_k}")
         failed: list[Result] = []
-        results = self.score_pair(pair, inputs, batch_size)
-        return best_matches(results, top_k, failed.append) + failed
+
+        def readable() -> Iterator[Result]:
+            for result in self.score_pair(pair, inputs, batch_size):
+                if result.error:
+                    failed.append(result)
+                else:
+                    yield result
+
+        return heapq.nlargest(top_k, readable(), key=lambda result: result.predictions[0].score) + failed
 
     def score_pair(self, pair: str | Pair, inputs: Inputs, batch_size: int | None = None) -> Iterator[Result]:
         """Each input with one prediction: this pair, and its probability within the whole world."""
@@ -194,14 +207,3 @@ class Model:
                 if kept
             ]
             yield predictions, share, vector
-
-
-def best_matches(results: Iterable[Result], count: int, on_error: Callable[[Result], None]) -> list[Result]:
-    def readable() -> Iterator[Result]:
-        for result in results:
-            if result.error:
-                on_error(result)
-            else:
-                yield result
-
-    return heapq.nlargest(count, readable(), key=lambda result: result.predictions[0].score)

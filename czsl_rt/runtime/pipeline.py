@@ -24,13 +24,17 @@ class Batch(NamedTuple):
     shortlists: list[Shortlist]  # one for each query, with the same rows
 
 
+def check_batch_size(size: int | None) -> None:
+    if size is not None and not 0 < size <= MAX_BATCH:
+        raise CzslError(f"the batch size must be from 1 to {MAX_BATCH}, not {size}")
+
+
 def run(
     backend: Backend, items: Iterable[Item], ask: Ask = lambda items: (), batch_size: int | None = None
 ) -> Iterator[Batch]:
     """`ask` gives the queries for the readable items of a batch."""
-    size = backend.batch_size if batch_size is None else batch_size
-    if not 0 < size <= MAX_BATCH:
-        raise CzslError(f"the batch size must be from 1 to {MAX_BATCH}, not {size}")
+    check_batch_size(batch_size)
+    size = batch_size or backend.batch_size
     decoders, lanes = ThreadPoolExecutor(backend.threads, "decode"), ThreadPoolExecutor(backend.lanes, "encode")
     pending: deque[Future[Batch]] = deque()
     chunk: list[tuple[Item, Any]] = []

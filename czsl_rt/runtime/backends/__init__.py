@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import re
 import sys
 from functools import cache
@@ -13,6 +14,9 @@ from czsl_rt.errors import CzslError, first_line, install_hint, naming_missing_e
 from czsl_rt.runtime.backends.base import Backend
 
 log = logging.getLogger(__name__)
+
+# Unless this is set before it is imported, ONNX Runtime reports each model that it opens to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # name → its module, and the packages that it needs
 _BACKENDS = {

@@ -1,0 +1,1 @@
+"""Beyond one process: Ray Data, and an HTTP server."""
