@@ -104,6 +104,7 @@ def points(value: float | None) -> str:
 
 def tables(rows: list[dict[str, Any]]) -> Iterator[str]:
     exact = {(row["data"], row["method"]): row for row in rows if row["variant"] == "exact"}
+    exact_auc = {names: row["closed"]["exact_auc"] for names, row in exact.items()}
     with_published = any(row["published"] for row in rows)
     keys = (
         ("closed", "auc"),
@@ -143,7 +144,7 @@ def tables(rows: list[dict[str, Any]]) -> Iterator[str]:
                         points(row["gate"]["top1_agreement"]),
                     ),
                     f"{100 * (row['gate']['auc'] - row['gate']['reference_auc']):+.2f}",
-                    f"{100 * (row['closed']['exact_auc'] - exact[row['data'], row['method']]['closed']['exact_auc']):+.2f}",
+                    f"{100 * (row['closed']['exact_auc'] - exact_auc[row['data'], row['method']]):+.2f}",
                     f"{row['build_seconds'] / 60:.1f}",
                 ]
                 for row in lossy

@@ -97,7 +97,7 @@ def baselines(
         skipped[STOCK] = "open_clip is not installed"
 
     def shipped(images: Tensor) -> Tensor:
-        # Their test program encodes all attribute and object prompts for each batch. These are the shortest they can be.
+        # Their test program encodes all attribute and object prompts for each batch; here at their shortest.
         for concept, count, length in (("attr", 115, 8), ("obj", 245, 7)):
             whole_prompts(model.clip.text, model.clip.text.tokens[:length].expand(count, -1, -1), concept)
         return published(images)

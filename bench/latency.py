@@ -165,9 +165,7 @@ def measure(
 def print_report(report: dict[str, Any]) -> None:
     click.echo(describe(report["machine"]))
     click.echo(f"{report['model']}, {report['backbone']}, on {', '.join(set(report['backends'].values()))}")
-    click.echo(
-        f"\n{'':52}{'stage':15}{'batch':>6}{'GFLOP':>8}{'images/s':>10}{'p50 ms':>9}{'p99 ms':>9}{'calls':>6}{'peak MB':>9}"
-    )
+    click.echo(f"\n{'':52}{'stage':15} batch   GFLOP  images/s   p50 ms   p99 ms calls  peak MB")
     for row in report["rows"]:
         flop, peak = (
             f"{row[key]:{form}}" if row.get(key) else "" for key, form in (("gflop", ".2f"), ("peak_mb", ".0f"))

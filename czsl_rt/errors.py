@@ -12,7 +12,7 @@ _EXTRA_OF = {
         "cuda": "pycuda cuda",
         "parquet": "pyarrow",
         "heic": "pillow_heif",
-        "bench": "matplotlib httpx",
+        "bench": "matplotlib",
         "ray": "ray",
         "serve": "fastapi uvicorn prometheus_client python_multipart",
     }.items()

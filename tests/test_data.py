@@ -29,14 +29,16 @@ def content(dataset):
 @pytest.mark.parametrize(
     "text",
     [
-        "\ufeffSpring range, 2027;;;\r\n;;;\r\n Image ; ATTR;Obj ;Split\r\n a/1.jpg ; navy  blue ;鞋 ; TRAIN\r\n;;;\r\n\r\n"
+        "\ufeffSpring range, 2027;;;\r\n;;;\r\n"
+        " Image ; ATTR;Obj ;Split\r\n a/1.jpg ; navy  blue ;鞋 ; TRAIN\r\n;;;\r\n\r\n"
         'a\\2.jpg;\u00a0red; "bag" ;Val \r\na/3.jpg;red;鞋;Test',
         CLEAN.replace(",", "\t"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", ",,\n"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("attr,obj", "Attribute,Object").replace(",val", ",validation"),
-        'note,split,obj,attr,image\n"two\nlines, too",train,鞋,navy blue,a/1.jpg\n,val,bag,red,a/2.jpg\n,test,鞋,red,a/3.jpg\n',
+        'note,split,obj,attr,image\n"two\nlines, too",train,鞋,navy blue,a/1.jpg\n'
+        ",val,bag,red,a/2.jpg\n,test,鞋,red,a/3.jpg\n",
     ],
 )
 def test_sheet_as_saved_by_a_spreadsheet_reads_as_the_clean_one(tmp_path, text):

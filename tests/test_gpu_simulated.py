@@ -70,7 +70,8 @@ def machine(driver, caila_folder, photos, tmp_path):
         }
 
         def start(self, *options, prelude="", **environment):
-            script = f"import sys, os; sys.modules['torch'] = None\n{NO_JPEG}\n{prelude}\nimport czsl_rt.__main__ as m; m.main()"
+            script = f"import sys, os; sys.modules['torch'] = None\n{NO_JPEG}\n{prelude}\n"
+            script += "from czsl_rt.cli import main; main()"
             command = [sys.executable, "-c", script, "predict", photos[0], "--model", self.folder, *options]
             return subprocess.Popen(
                 command, env=self.environment | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True

@@ -61,8 +61,9 @@ with _connected("local") as ray:
     files = ray.data.read_binary_files(sys.argv[2:-1], include_paths=True).materialize()
     for data, batch_format in ((rows, "numpy"), (files, "pyarrow")):
         options = {"model": sys.argv[1], "top_k": 1, "threads": 1, "device": "cpu"}
-        tagged = data.map_batches(Tagger, fn_constructor_kwargs=options, batch_format=batch_format, compute=ray.data.ActorPoolStrategy(size=1))
-        print("ROWS", json.dumps(sorted(tagged.take_all(), key=lambda row: row["path"])))
+        pool = ray.data.ActorPoolStrategy(size=1)
+        tagged = data.map_batches(Tagger, fn_constructor_kwargs=options, batch_format=batch_format, compute=pool)
+        print("ROWS", json.dumps(sorted(tagged.take_all(), key=lambda row: row["path"])), file=sys.__stdout__)
 """
 
 

@@ -1,4 +1,4 @@
-"""Real engines under TensorRT-RTX, which builds without a GPU. They cannot be run here, so their results are untested."""
+"""Real engines under TensorRT-RTX, which builds without a GPU. They are not run, so their results are untested."""
 
 import ast
 import os

@@ -1,4 +1,4 @@
-"""The two papers' training transforms. Each draws from the generator it is given, so that threads keep runs repeatable."""
+"""The two papers' training transforms. Each is given its generator, so runs repeat whatever the threads do."""
 
 import math
 from pathlib import Path

@@ -38,7 +38,7 @@ class Card:
         recipe = Recipe(**stored["recipe"])
         if recipe.filter not in FILTERS or not 0 < recipe.crop <= recipe.resize:
             raise ValueError(f"impossible image recipe {stored['recipe']}")
-        parsed = {
+        parsed: dict[str, Any] = {
             "vocabulary": Vocabulary.from_json(stored["vocabulary"]),
             "recipe": recipe,
             "calibration": {check_world(world): Calibration(**fit) for world, fit in stored["calibration"].items()},

@@ -61,7 +61,7 @@ def prepare(source: Source, recipe: Recipe, reduce: bool = True) -> np.ndarray:
     """uint8 [crop, crop, 3]. `reduce` lets a large JPEG be decoded at 1/2, 1/4 or 1/8 of its size."""
     image, size, box = _decode(source, recipe.resize * _REDUCED_MARGIN if reduce else None)
     width, height, left, top = recipe.geometry(*size)
-    # Rows first, as Pillow did for the papers and as the GPU kernel does; Pillow 13 would turn it round for tall images.
+    # Rows first, as in the papers' Pillow and in the GPU kernel; Pillow 13 would turn that round for tall images.
     if height > STRIP * recipe.resize:  # keep only the rows that matter, or the first pass would widen them all
         start, end = _kept_span(box[1], box[3], height, top, recipe.crop)
         margin = 2 + 2 * (end - start) / recipe.crop

@@ -114,7 +114,7 @@ def _write_tables(model: Method, path: Path) -> float:
 def _write_graphs(
     model: Method, encoder: FusedEncoder, path: Path, options: Options, fitting: list[Path]
 ) -> dict[str, Any]:
-    """An exact graph is checked against the unfused model; a lossy one against its own PyTorch form, and by the gate."""
+    """An exact graph is checked against the unfused model, a lossy one against its own PyTorch form."""
     recipe, probes = model.recipe, draw_probes(model.recipe.crop)
     if options.precision == "int8":
         encoder = quantise(encoder, load_views(fitting, recipe, min(len(fitting), CALIBRATION_IMAGES)))

@@ -65,8 +65,8 @@ def distil(model: Method, paths: Sequence[Path], table: np.ndarray) -> FusedEnco
     views = torch.from_numpy(load_views(paths, model.recipe, min(_VIEWS, _VIEWS_PER_IMAGE * len(paths))))
     classes = torch.tensor(table[np.sort(rng.permutation(len(table))[:_CLASSES])], device=device) / _TEMPERATURE
     with torch.no_grad(), OneDnnProducts(), mixed_precision(device, dtype):
-        batches = tqdm(views.split(_BATCH // 2), "exact vectors", leave=False, disable=None)
-        targets = torch.cat([teacher(batch.to(device)) for batch in batches])
+        pieces = tqdm(views.split(_BATCH // 2), "exact vectors", leave=False, disable=None)
+        targets = torch.cat([teacher(batch.to(device)) for batch in pieces])
     tuned = [
         tensor.requires_grad_()
         for name, tensor in student.named_parameters()

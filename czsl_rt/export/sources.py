@@ -33,7 +33,7 @@ class Source:
         )
         if len(pool) < 20:
             raise CzslError(
-                "int8 and compact models are fitted and judged on images; pass --data with 20 or more that are not for testing"
+                "int8 and compact models are fitted on images; pass --data with 20 or more that are not for testing"
             )
         held = min(len(pool) // 4, 1000)
         return pool[held:], pool[:held]
@@ -54,7 +54,8 @@ def from_checkpoint(
         listed = tuple(sorted({(vocabulary.attrs[attr], vocabulary.objs[obj]) for attr, obj in columns}))
         checkpoint.model.vocabulary = replace(vocabulary, listed=listed, default_world="closed")
         # The closed world's calibration was for other candidates.
-        calibration = {world: fit for world, fit in checkpoint.card.calibration.items() if world == "open"}
+        calibration = dict(checkpoint.card.calibration)
+        calibration.pop("closed", None)
         checkpoint.card = replace(checkpoint.card, vocabulary=checkpoint.model.vocabulary, calibration=calibration)
     return source
 

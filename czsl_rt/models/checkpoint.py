@@ -84,16 +84,15 @@ def read_tensors(path: Path) -> dict[str, Any]:
 def load_checkpoint(
     path: Path, vocabulary: Callable[[], Vocabulary] | None = None, backbone: str | None = None
 ) -> Checkpoint:
-    """`vocabulary` is called for the authors' files, which carry none. `backbone` names one that has moved or is unsaid."""
+    """`vocabulary` is called for the authors' files, which carry none. `backbone`: one that is unsaid or moved."""
     stored = read_tensors(path)
     try:
         if stored.get("format") == FORMAT:
             return _restore(stored, path, backbone)
         return Checkpoint.of(published.read(stored, path, vocabulary() if vocabulary else None, backbone))
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise CzslError(
-            f"{path} is a damaged checkpoint: {type(error).__name__} {' '.join(str(error).split())[:200]}"
-        ) from None
+        cause = " ".join(f"{type(error).__name__} {error}".split())[:200]
+        raise CzslError(f"{path} is a damaged checkpoint: {cause}") from None
 
 
 def _restore(stored: dict[str, Any], path: Path, backbone: str | None) -> Checkpoint:

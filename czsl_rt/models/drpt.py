@@ -39,7 +39,7 @@ class Csp(Drpt):
 
 
 def entanglement_weights(seen: np.ndarray, kind: str, alpha: float) -> np.ndarray:
-    """The loss weight of each seen pair [n, 2]. `plus` stresses pairs whose words have many partners, `minus` the others."""
+    """The loss weight of each seen pair [n, 2]. `plus` stresses those whose words have many partners."""
     partners = np.bincount(seen[:, 0])[seen[:, 0]] * np.bincount(seen[:, 1])[seen[:, 1]]
     share = partners / partners.max()
     return 1 + alpha * {"plus": share, "minus": 1 - share, "none": 0 * share}[kind]

@@ -3,7 +3,7 @@
 Tokens are held as one matrix [images × tokens, width], so that each linear layer exports as a single Gemm.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -29,7 +29,7 @@ class Layout:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {key: tuple(stored[key]) for key in ("adapters", "merge")})
+        return replace(cls(**stored), adapters=tuple(stored["adapters"]), merge=tuple(stored["merge"]))
 
 
 class Norm(nn.LayerNorm):

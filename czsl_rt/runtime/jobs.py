@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from tqdm import tqdm
 
@@ -53,13 +53,15 @@ class Destination:
             with replacing(self.output) as temporary, temporary.open("wb") as file:
                 WRITERS[self.format](rows, columns, file)
         else:
-            WRITERS[self.format](_flushed(rows) if sys.stdout.isatty() else rows, columns, sys.stdout.buffer)
+            WRITERS[self.format](
+                _flushed(rows, sys.stdout.buffer) if sys.stdout.isatty() else rows, columns, sys.stdout.buffer
+            )
 
 
-def _flushed(rows: Iterable[Row]) -> Iterator[Row]:
+def _flushed(rows: Iterable[Row], file: BinaryIO) -> Iterator[Row]:
     for row in rows:
         yield row
-        sys.stdout.buffer.flush()
+        file.flush()
 
 
 class Feed:

@@ -44,7 +44,7 @@ class Journal:
             yield row, end
 
     def skip_done(self, items: Iterator[Item], batch_size: int) -> Iterator[Item]:
-        """The items that still lack a row. The last part of a batch is redone, so that batches are as they would have been."""
+        """The items that lack a row. A batch written in part is redone, so that batches fall as they would have."""
         self._file.seek(0)
         end, errors = len(self._file.readline()), 0
         again: list[Item] = []
@@ -119,5 +119,5 @@ def _begin(file: BinaryIO, job: dict[str, Any], output: Path) -> None:
         raise CzslError(f"{partial_path(output)} was not written by czsl-rt; move it") from None
     if changed:
         raise CzslError(
-            f"cannot resume {output}: its {changed[0]} was another; repeat the first command, or start again with --force"
+            f"cannot resume {output}: its {changed[0]} was another; repeat the first command, or pass --force"
         )

@@ -4,9 +4,10 @@ import itertools
 import logging
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -81,14 +82,14 @@ class _BlockTagger(Tagger):
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    with tempfile.TemporaryDirectory(prefix="czsl-ray-") as home, patch.dict(os.environ):
+    """Ray prints its notes, of a lost worker say, to standard output, which is for results."""
+    with tempfile.TemporaryDirectory(prefix="czsl-ray-") as home, patch.dict(os.environ), redirect_stdout(sys.stderr):
         if address == "local":
             _keep_to_this_machine(Path(home))
         import ray
 
         try:
-            local = {"include_dashboard": False} if address == "local" else {}
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise CzslError(f"cannot reach Ray at {address}: {first_line(error)}") from None
         try:
@@ -98,7 +99,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _keep_to_this_machine(home: Path) -> None:
-    """Left alone, a local Ray listens on the network, reports usage, and asks cloud metadata addresses where it runs."""
+    """Left alone, a local Ray joins the network, reports usage, and probes cloud metadata addresses."""
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # despite its name, on every system: loopback only
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Only a cluster file in the home folder stops the asking, so Ray gets a mirror of that folder with one in it.
@@ -110,7 +111,7 @@ def _keep_to_this_machine(home: Path) -> None:
 
 
 def tag(items: Iterator[Item], columns: Columns, address: str, identity: str, options: dict[str, Any]) -> Iterator[Row]:
-    """Rows in the order of `items`. `options` are `Tagger`'s; the model and local images must be visible to each worker."""
+    """Rows in the order of `items`. `options` are `Tagger`'s. Each worker must see the model and local images."""
     with _connected(address) as ray:
         resources = ray.cluster_resources()
         cpus, gpus = int(resources.get("CPU", 0)), 0 if options["device"] == "cpu" else int(resources.get("GPU", 0))

@@ -33,7 +33,7 @@ def running(model: Method) -> Model:
 
 
 class Objective(ABC):
-    """All chance comes from the generators handed in, so any split into processes and micro-batches gives one result."""
+    """All chance comes from the generators handed in, so processes and micro-batches change no result."""
 
     def __init__(self, model: Method, samples: Sequence[Sample]) -> None:
         self.model, self.samples = model, samples

@@ -66,7 +66,7 @@ class Stepper:
         return float(np.mean(losses))
 
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """This process's share of each batch, with each sample's share of the batch's loss. Loads one batch ahead."""
+        """This process's part of each batch, loaded one ahead, with each sample's share of the batch's loss."""
         objective, team = self.objective, self._team
         order = self._rng(_ORDER, epoch).permutation(len(objective.samples))
 
@@ -112,8 +112,8 @@ class Stepper:
             torch.autograd.backward(text, [torch.zeros_like(h) if h.grad is None else h.grad for h in held])
         for tensor in self._tensors:  # a process whose share of the last batch is empty has none for the image tower
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        for tensor in objective.frozen(epoch):
-            tensor.grad = None  # Adam then skips it altogether: no momentum, no decay
+        for frozen in objective.frozen(epoch):
+            frozen.grad = None  # Adam then skips it altogether: no momentum, no decay
         self._team.add_up([total, *(tensor.grad for tensor in self._tensors if tensor.grad is not None)])
         return total.item()
 

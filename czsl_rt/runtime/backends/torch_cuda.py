@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class GraphedEncoder:
     """One CUDA graph for each power of two. Callers on any thread and stream take turns on the device.
 
-    Compiling takes longer than a small job does, so a batch size is compiled once it has run CZSL_RT_COMPILE_AFTER times.
+    Compiling takes longer than a small job does, so a size is compiled after CZSL_RT_COMPILE_AFTER batches.
     """
 
     def __init__(self, encoder: FusedEncoder) -> None:

@@ -27,7 +27,7 @@ _SCORES_AT_ONCE = 1 << 25
 
 
 class Network(Protocol):
-    """The matrix work of one lane. Both calls queue on its stream; all arguments but the counts are device addresses."""
+    """The matrix work of one lane. Calls queue on its stream; all but the counts are device addresses."""
 
     def encode(self, pixels: int, images: int, vectors: int) -> None: ...
 

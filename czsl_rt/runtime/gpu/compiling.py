@@ -11,7 +11,7 @@ SOURCES = next((path for path in (_PACKAGE / "kernels", _PACKAGE.parent / "kerne
 
 
 def kernel_image(name: str, sm: int) -> bytes:
-    """The fatbin that CMake built, where CZSL_RT_KERNELS names its folder; otherwise compiled now, in under a second."""
+    """The fatbin that CMake built, where CZSL_RT_KERNELS names its folder; otherwise compiled now."""
     if built := os.environ.get("CZSL_RT_KERNELS"):
         return (Path(built) / f"{name}.fatbin").read_bytes()
     from cuda.bindings import nvrtc

@@ -22,7 +22,7 @@ def shortlist_on_device(
     k: int,
     temperature: float,
 ) -> Shortlist:
-    """Queue the shortlist of the float32 [images, pairs] at `scores`. The result is filled once the lane is waited for."""
+    """Queue the shortlist of the float32 [images, pairs] at `scores`. It is filled when the lane is waited for."""
     pairs = len(seen)
     parts = min(max(pairs // 256, 32), 1024)
     masks = [lane.upload(f"{name} seen", seen), 0 if allowed is None else lane.upload(f"{name} allowed", allowed)]
