@@ -30,8 +30,9 @@ def stepper(backbone, shapes):
     def make(method, **given):
         dataset, team = read_dataset(shapes), Team(torch.device("cpu"))
         settings = suit(make_settings(method, given={"precision": "fp32"} | given), dataset, 1)
+        clip = load_clip(str(backbone))
         torch.manual_seed(0)
-        model = make_model(method, load_clip(str(backbone)), dataset.vocabulary, design(settings))
+        model = make_model(method, clip, dataset.vocabulary, design(settings))
         return Stepper(make_objective(model, dataset.samples["train"], settings, team), settings, team)
 
     return make

@@ -1,4 +1,4 @@
-"""The compact encoder: one stream, tokens merged after each layer, and distilled from the exact model."""
+"""The compact encoder: one stream, tokens merged after each later layer, and distilled from the exact model."""
 
 import copy
 import math
@@ -20,8 +20,8 @@ from czsl_rt.models.fused import FusedEncoder
 from czsl_rt.models.fusing import fuse
 from czsl_rt.models.method import Method
 
-_MERGED_SHARE = 0.7  # of the tokens, over all layers
-_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 2048, 3, 3, 32
+_MERGED_SHARE = 0.75  # of the tokens, over all layers
+_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 2048, 4, 3, 32
 _LEARNING_RATE = 2e-4
 _TEMPERATURE, _CLASSES = 0.02, 4096
 
@@ -50,9 +50,10 @@ def load_views(paths: Sequence[Path], recipe: Recipe, count: int) -> np.ndarray:
 def shrink(model: Method) -> FusedEncoder:
     """The compact form, not yet distilled."""
     encoder = fuse(model, one_stream=True)
-    tokens, merge = len(encoder.positions), []
-    each = max(1, int(_MERGED_SHARE * tokens / len(encoder.blocks)))
-    for _ in encoder.blocks:
+    # For the same saving, merging in the later layers alone keeps vectors closer than merging in all.
+    tokens, merge = len(encoder.positions), [0] * (len(encoder.blocks) // 2)
+    each = max(1, int(_MERGED_SHARE * tokens / (len(encoder.blocks) - len(merge))))
+    for _ in range(len(merge), len(encoder.blocks)):
         merge.append(min(each, (tokens - 1) // 2))
         tokens -= merge[-1]
     return FusedEncoder.from_weights(replace(encoder.layout, merge=tuple(merge)), copy.deepcopy(encoder.state_dict()))

@@ -58,8 +58,8 @@ class Stepper:
                 losses.append(self.compute_gradients(epoch, step, weights, batch))
                 if not math.isfinite(losses[-1]):
                     raise CzslError(
-                        f"the loss is {losses[-1]} in epoch {epoch + 1}, step {step + 1}; the best checkpoint so far is kept; "
-                        "try a lower learning_rate, or precision=fp32"
+                        f"the loss is {losses[-1]} in epoch {epoch + 1}, step {step + 1}; "
+                        "the best checkpoint so far is kept; try a lower learning_rate, or precision=fp32"
                     )
                 self.update()
                 bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
