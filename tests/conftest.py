@@ -134,7 +134,18 @@ def caila_checkpoint(work, backbone, shapes):
 
 @pytest.fixture(scope="session")
 def drpt_checkpoint(work, backbone, shapes):
-    succeed("train", "drpt", "--data", shapes, "--backbone", backbone, "--set", "learning_rate=1e-2", "--out", work / "drpt.pt")
+    succeed(
+        "train",
+        "drpt",
+        "--data",
+        shapes,
+        "--backbone",
+        backbone,
+        "--set",
+        "learning_rate=1e-2",
+        "--out",
+        work / "drpt.pt",
+    )
     return work / "drpt.pt"
 
 

@@ -34,6 +34,7 @@ def content(dataset):
         'a\\2.jpg;\u00a0red; "bag" ;Val \r\na/3.jpg;red;鞋;Test',
         CLEAN.replace(",", "\t"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("red", "red\0").replace("test", "test\0"),
         CLEAN.replace("\n", ",,\n"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("attr,obj", "Attribute,Object").replace(",val", ",validation"),

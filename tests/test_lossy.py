@@ -85,6 +85,13 @@ def test_compact_int8_drpt_from_a_plain_folder_of_images(cli, drpt_checkpoint, s
     assert f"cosine {recorded['mean_cosine']:.4f}" in result.err
 
 
+def test_labelled_images_that_are_new_to_the_model_are_for_fitting(drpt_checkpoint, photos, tmp_path):
+    rows = [f"{path},{path.parent.name.replace('_', ',')}" for path in photos]
+    (tmp_path / "s.csv").write_text("\n".join(["image,attr,obj", *rows]))
+    fitting, judging = sources.from_checkpoint(drpt_checkpoint, tmp_path / "s.csv").images()
+    assert (len(fitting), len(judging), set(fitting) & set(judging)) == (30, 10, set())
+
+
 def test_test_images_are_never_read(drpt_checkpoint, shapes):
     fitting, judging = sources.from_checkpoint(drpt_checkpoint, shapes).images()
     assert [{sample.path.name.split("-")[0] for sample in samples} for samples in (fitting, judging)] == [

@@ -133,6 +133,12 @@ def test_no_input_at_all_is_an_error(cli, tmp_path):
     result = cli("predict", "empty", "-o", "out.csv")
     assert (result.status, result.err, os.listdir()) == (1, "error: found no images in empty", ["empty"])
     assert cli("predict").status == 2
+    assert cli("predict", "*.jpg", "typo/").err == "error: found no images in *.jpg, typo/"
+
+
+def test_output_never_replaces_a_device(cli, photos):
+    os.mkfifo("pipe.csv")
+    assert "a folder or a device" in cli("predict", photos[0], "-o", "pipe.csv", "--force").err
 
 
 def test_paths_on_standard_input_and_names_that_are_not_utf8(photos):
@@ -289,6 +295,9 @@ def test_resume_after_a_full_disk_refuses_any_change(cli, catalogue, drpt_folder
     (tmp_path / "m.csv").write_text(original)
     assert cli("predict", *command, "--resume").status == 3
     assert (tmp_path / "out.jsonl").read_text() == cli("predict", *catalogue).out
+    again = cli("predict", *command, "--resume")  # as after a kill at the very end
+    assert (again.status, "complete already" in again.err) == (3, True)
+    assert "not known to be this job's" in cli("predict", *command, "--resume", "--bias", 0.5).err
 
 
 @pytest.mark.parametrize("how", ["pipe", "interrupt"])

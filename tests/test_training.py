@@ -234,6 +234,7 @@ def test_killed_and_resumed_run_equals_an_unbroken_one(method, cli, backbone, sh
         row["loss"] for row in log_rows(tmp_path / "whole.pt")
     ]
     assert "nothing to resume" in cli(*command("killed.pt"), "--resume").err
+    assert "finished run with other settings" in cli(*command("killed.pt"), "--resume", "--seed", 1).err
 
 
 def test_non_finite_loss_stops_with_the_best_checkpoint_intact(cli, backbone, shapes, tmp_path, monkeypatch):

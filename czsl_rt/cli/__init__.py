@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -41,6 +42,8 @@ def reporting() -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with naming_missing_extras():
             yield

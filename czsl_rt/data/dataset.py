@@ -34,6 +34,7 @@ class Dataset:
     samples: dict[str, list[Sample]]  # by split
     pairs: dict[str, list[Pair]]  # by split: what competes with the training pairs in the closed world
     made_split: dict[str, str] = field(default_factory=dict)  # digest of an image → split, where we chose it
+    has_own_splits: bool = True
 
     def require(self, split: str) -> list[Sample]:
         if not self.samples[split]:
@@ -46,6 +47,8 @@ def read_dataset(
 ) -> Dataset:
     """`pairs_file` lists further possible pairs. Data without splits follow `known_split`, or else `seed`."""
     extra = sheets.read_pairs(pairs_file) if pairs_file else []
+    if pairs_file and not extra:
+        raise CzslError(f"{pairs_file} lists no pairs")
     if not source.exists():
         raise CzslError(f"the data set {source} does not exist")
     if (source / LISTS).is_dir():
@@ -64,7 +67,7 @@ def read_dataset(
     shown = {split: sorted({sample.pair for sample in samples[split]}) for split in SPLITS}
     others = [*shown["val"], *shown["test"], *extra]
     vocabulary = Vocabulary.of(shown["train"], others, "closed" if pairs_file else "open")
-    return Dataset(source, vocabulary, samples, shown, made_split)
+    return Dataset(source, vocabulary, samples, shown, made_split, bool(rows[0][1]))
 
 
 def _read_standard(root: Path, extra: list[Pair]) -> Dataset:

@@ -33,8 +33,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def refuse_existing(path: Path, force: bool, remedy: str = "pass --force to replace it") -> None:
-    if path.is_dir():
-        raise CzslError(f"{path} is a folder; name a file to write")
+    if path.exists() and not path.is_file():
+        raise CzslError(f"{path} is a folder or a device; name a file to write")
     if path.exists() and not force:
         raise CzslError(f"{path} exists; {remedy}")
 

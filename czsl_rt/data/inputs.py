@@ -65,6 +65,12 @@ class Expansion:
                     self._skip(match)
 
 
+def matches_nothing(path: str) -> bool:
+    """Whether this names a folder or a glob, and there is no such thing."""
+    is_group = glob.has_magic(path) or path.endswith(("/", os.sep))
+    return is_group and not is_uri(path) and not os.path.lexists(path) and not any(glob.iglob(path, recursive=True))
+
+
 def is_uri(path: str) -> bool:
     return re.match(r"\w+://", path) is not None
 

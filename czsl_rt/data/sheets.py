@@ -51,7 +51,7 @@ class Sheet:
         """Each row that is not empty, with its line number."""
         names = self._names
         with open_text(self.path) as file:
-            lines = (line.rstrip("\r\n").rstrip(" ") + "\n" for line in itertools.islice(file, self._line, None))
+            lines = (line.replace("\0", "").rstrip("\r\n ") + "\n" for line in itertools.islice(file, self._line, None))
             reader = csv.reader(itertools.chain(lines, ["\0\n"]), delimiter=self._delimiter, skipinitialspace=True)
             line = self._line + 1
             try:

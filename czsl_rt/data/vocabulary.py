@@ -1,6 +1,7 @@
 """The words of a model or data set, and the order of their pairs."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -116,7 +117,7 @@ def split_words(text: str) -> list[str]:
 
 def spelling(name: str) -> str:
     """What is left of a name when letter case and the choice of separator are set aside."""
-    return " ".join(name.casefold().replace(".", " ").replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace(".", " ").replace("_", " ").split())
 
 
 def _look_up(name: str, index: dict[str, int], kind: str) -> int:

@@ -142,7 +142,7 @@ def _fit_and_judge(
     dataset = source.dataset if source.dataset and source.dataset.samples["val"] and not card.final_fit else None
     if dataset is None and not options.lossy:
         return folder
-    samples = dataset.samples["val"] if dataset else source.images()[1]
+    samples = dataset.samples["val"] if dataset and not options.lossy else source.images()[1]
 
     def model_with(feasible: np.ndarray | None = None) -> Model:
         return Model(card, lambda world: folder.array(table_name(world)), start_built, "", feasible)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from czsl_rt.data.dataset import LISTS, Dataset, UnlabelledError, read_dataset
@@ -46,7 +47,7 @@ def _shuffled(samples: Sequence[Sample]) -> list[Sample]:
 def from_checkpoint(
     path: Path, data: Path | None = None, backbone: str | None = None, pairs: Path | None = None
 ) -> Source:
-    checkpoint = load_checkpoint(path, (lambda: read_dataset(data).vocabulary) if data else None, backbone)
+    checkpoint = load_checkpoint(path, partial(_trained_words, data) if data else None, backbone)
     source = _with_data(checkpoint, path.name, data)
     if pairs:
         vocabulary = checkpoint.card.vocabulary
@@ -58,6 +59,13 @@ def from_checkpoint(
         calibration.pop("closed", None)
         checkpoint.card = replace(checkpoint.card, vocabulary=checkpoint.model.vocabulary, calibration=calibration)
     return source
+
+
+def _trained_words(data: Path) -> Vocabulary:
+    dataset = read_dataset(data)
+    if not dataset.has_own_splits:
+        raise CzslError(f"{data} has no splits, so it cannot say which pairs an authors' checkpoint was trained on")
+    return dataset.vocabulary
 
 
 def zero_shot(
@@ -83,7 +91,11 @@ def _with_data(checkpoint: Checkpoint, origin: str, data: Path | None) -> Source
         return Source(checkpoint, origin)
     if data.is_dir() and not (data / LISTS).is_dir() and not _names_pairs(data, checkpoint.card.vocabulary):
         return Source(checkpoint, origin, unlabelled=[Sample(Path(name), "", "") for name in walk_images(str(data))])
-    return Source(checkpoint, origin, read_for(checkpoint.card, data))
+    dataset = read_for(checkpoint.card, data)
+    if not dataset.has_own_splits and not checkpoint.card.made_split:  # all new to the model, and given to fit it on
+        samples = {"train": [], "val": dataset.samples["test"], "test": []}
+        dataset = replace(dataset, samples=samples, pairs={"train": [], "val": dataset.pairs["test"], "test": []})
+    return Source(checkpoint, origin, dataset)
 
 
 def _names_pairs(tree: Path, vocabulary: Vocabulary) -> bool:

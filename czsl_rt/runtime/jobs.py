@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from tqdm import tqdm
 
 from czsl_rt.data.files import refuse_existing, replacing
-from czsl_rt.data.inputs import Expansion, Item, is_manifest, is_uri, manifest_columns
+from czsl_rt.data.inputs import Expansion, Item, is_manifest, is_uri, manifest_columns, matches_nothing
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime.formats import SUFFIXES, WRITERS, Row, without_controls
 from czsl_rt.runtime.model import Model
@@ -99,7 +99,7 @@ class Feed:
 
     def items(self) -> Iterator[Item]:
         items = iter(self._expansion)
-        if (first := next(items, None)) is None:
+        if (first := next(items, None)) is None or all(map(matches_nothing, self._paths)):
             where = ", ".join("standard input" if path == "-" else path for path in self._paths[:3])
             raise CzslError(f"found no images in {where}")
         if not self._workers:
@@ -176,17 +176,20 @@ def predict(
     if not destination.output:
         destination.write(rows(items), columns)
         return feed.errors
-    from czsl_rt.runtime.journal import journal
+    from czsl_rt.runtime.journal import errors_if_finished, journal
 
     settings = {key.replace("_", "-"): value for key, value in asking.items() if key != "batch_size"}
     job = {"model": model.identity, "format": destination.format, "columns": columns.header()} | settings
+    if destination.resume and (errors := errors_if_finished(destination.output, job, items)) is not None:
+        log.info("%s is complete already", destination.output)
+        return errors
     with journal(destination.output, job, columns, destination.resume, destination.force) as kept:
         items = kept.skip_done(items, asking["batch_size"] or (32 if workers else feed.model.backend.batch_size))
         feed.rows, feed.errors = kept.rows, kept.errors
         if kept.rows:
             log.info("resuming after %s rows", f"{kept.rows:,}")
         kept.append(rows(items))
-        kept.publish(destination.format)
+        kept.publish(destination.format, feed.errors)
     return feed.errors
 
 

@@ -4,12 +4,14 @@ Rows go to `<output>.partial` as JSON Lines, whatever the format, below a line t
 itself appears only when it is whole.
 """
 
+import hashlib
 import itertools
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,11 +24,13 @@ from czsl_rt.runtime.formats import WRITERS, Row, json_line
 from czsl_rt.runtime.rows import Columns
 
 _SYNC_EVERY = 5.0  # seconds
+_STAMP = "user.czsl-rt.job"
 
 
 class Journal:
-    def __init__(self, output: Path, file: BinaryIO, columns: Columns) -> None:
+    def __init__(self, output: Path, file: BinaryIO, job: dict[str, Any], columns: Columns) -> None:
         self._output, self._file, self._columns = output, file, columns
+        self._digest = _digest_of(job)
         self.rows = self.errors = 0  # those found on resuming
 
     def _kept(self) -> Iterator[tuple[Row, int]]:
@@ -46,6 +50,7 @@ class Journal:
     def skip_done(self, items: Iterator[Item], batch_size: int) -> Iterator[Item]:
         """The items that lack a row. A batch written in part is redone, so that batches fall as they would have."""
         self._file.seek(0)
+        items = _digested(items, self._digest)
         end, errors = len(self._file.readline()), 0
         again: list[Item] = []
         for row, row_end in self._kept():
@@ -73,9 +78,34 @@ class Journal:
                 os.fsync(self._file.fileno())
                 synced = time.monotonic()
 
-    def publish(self, format_name: str) -> None:
+    def publish(self, format_name: str, errors: int) -> None:
         with replacing(self._output) as temporary, temporary.open("wb") as file:
             WRITERS[format_name]((row for row, _ in self._kept()), self._columns, file)
+            with suppress(OSError, AttributeError):  # not every system has extended attributes
+                os.setxattr(temporary, _STAMP, f"{self._digest.hexdigest()} {file.tell()} {errors}".encode())
+
+
+def _digest_of(job: dict[str, Any]) -> "hashlib._Hash":
+    return hashlib.sha256(json_line(job))
+
+
+def _digested(items: Iterable[Item], digest: "hashlib._Hash") -> Iterator[Item]:
+    for item in items:
+        digest.update(ascii((item.path, item.fields)).encode())
+        yield item
+
+
+def errors_if_finished(output: Path, job: dict[str, Any], items: Iterator[Item]) -> int | None:
+    """The number of error rows, if this very job wrote `output` and was killed just before it could say so."""
+    if partial_path(output).exists() or not output.is_file():
+        return None
+    digest = _digest_of(job)
+    deque(_digested(items, digest), 0)
+    with suppress(OSError, AttributeError, ValueError):
+        stamp, size, errors = os.getxattr(output, _STAMP).decode().split()
+        if (stamp, int(size)) == (digest.hexdigest(), output.stat().st_size):
+            return int(errors)
+    raise CzslError(f"{output} is a finished file, and not known to be this job's; leave out --resume and pass --force")
 
 
 @contextmanager
@@ -92,7 +122,7 @@ def journal(output: Path, job: dict[str, Any], columns: Columns, resume: bool, f
         with lock:
             with path.open("r+b" if resume and path.exists() else "w+b") as file:
                 _begin(file, job, output)
-                yield Journal(output, file, columns)
+                yield Journal(output, file, job, columns)
             path.unlink()
     except Timeout:
         raise CzslError(f"another job is writing {output}") from None

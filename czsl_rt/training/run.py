@@ -47,15 +47,16 @@ def train(
         for path in {first, out} if team.leads and not resume else ():
             for name in (path, _state_path(path)):
                 refuse_existing(name, force, "pass --resume to go on with that run, or --force to replace it")
-        if team.leads and resume and _is_finished(out) and not _state_path(first).exists():
-            raise CzslError(f"the run that wrote {out} has finished, so there is nothing to resume")
         dataset = read_dataset(data, pairs, settings.seed)
         settings = suit(settings, dataset, team.size)
         if team.leads:
             _check(dataset)
-        if not team.from_leader(resume and _is_finished(first)):
+        was_finished = team.from_leader(team.leads and resume and _is_finished(first, dataset, settings))
+        if not was_finished:
             _Run(method, dataset, first, settings, team).fit(resume)
-        if final:
+        if team.from_leader(was_finished and out.exists() and not _state_path(out).exists()):
+            log.info("the run that wrote %s has finished, so there is nothing to resume", out)
+        elif final:
             split = team.from_leader(read_tensors(first) if team.leads else {})
             settings = replace(settings, epochs=split["validation"]["epoch"])
             _Run(method, _all_for_training(dataset), out, settings, team, Card.from_json(split["card"])).fit(resume)
@@ -65,8 +66,15 @@ def _state_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.resume")
 
 
-def _is_finished(out: Path) -> bool:
-    return out.exists() and not _state_path(out).exists()
+def _is_finished(out: Path, dataset: Dataset, settings: Settings) -> bool:
+    if not out.exists() or _state_path(out).exists():
+        return False
+    stored = read_tensors(out)
+    if stored.get("settings") != asdict(settings) or stored["card"]["vocabulary"] != dataset.vocabulary.to_json():
+        raise CzslError(
+            f"{out} is from a finished run with other settings or data; leave out --resume and pass --force"
+        )
+    return True
 
 
 def _check(dataset: Dataset) -> None:

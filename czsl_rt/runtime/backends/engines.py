@@ -47,7 +47,7 @@ def cached_engine(folder: Folder, graph: str, platform: str, gpu: int, load: Cal
     if (engine := stored(inside)) is not None:
         return engine
     home.mkdir(parents=True, exist_ok=True)
-    with FileLock(home / f"{name}.lock"):
+    with FileLock(home / "build.lock"):
         if (engine := stored(home)) is not None:  # another process may just have built it
             return engine
         log.info("building a TensorRT engine from %s for %s; this can take minutes, once", graph, platform)
