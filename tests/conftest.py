@@ -85,6 +85,8 @@ def write_backbone(path, seed=0, quick_gelu=True):
         for tensor in clip.parameters():
             if tensor.ndim == 1:  # biases and norms start as 0 and 1, which would hide a wrong fold
                 tensor += 0.1 * torch.randn_like(tensor)
+        # Blind to grey, or the pale background would give every image nearly the same vector.
+        clip.visual.conv1.weight -= clip.visual.conv1.weight.mean(dim=1, keepdim=True)
     path.mkdir(exist_ok=True)
     (path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     save_file(clip.state_dict(), path / "open_clip_model.safetensors")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
 from czsl_rt.data.augmenting import random_crop
@@ -20,10 +20,9 @@ from czsl_rt.models.fused import FusedEncoder
 from czsl_rt.models.fusing import fuse
 from czsl_rt.models.method import Method
 
-_MERGED_SHARE = 0.75  # of the tokens, over all layers
-_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 2048, 4, 3, 32
-_LEARNING_RATE = 2e-4
-_TEMPERATURE, _CLASSES = 0.02, 4096
+_MERGED_SHARE = 0.5  # of the tokens, over all layers
+_VIEWS, _VIEWS_PER_IMAGE, _EPOCHS, _BATCH = 2048, 4, 2, 16
+_VECTOR_RATE, _MATRIX_RATE, _PAIR_WEIGHT = 2e-4, 5e-5, 30
 
 
 def load_views(paths: Sequence[Path], recipe: Recipe, count: int) -> np.ndarray:
@@ -64,32 +63,34 @@ def distil(model: Method, paths: Sequence[Path], table: np.ndarray) -> FusedEnco
     device, rng = model.device, np.random.default_rng(0)
     teacher, student, dtype = fuse(model), shrink(model), fast_dtype(device)
     views = torch.from_numpy(load_views(paths, model.recipe, min(_VIEWS, _VIEWS_PER_IMAGE * len(paths))))
-    classes = torch.tensor(table[np.sort(rng.permutation(len(table))[:_CLASSES])], device=device) / _TEMPERATURE
+    classes = torch.tensor(table - table.mean(axis=0), device=device)
+    metric = torch.eye(table.shape[1], device=device)  # errors count most along the directions that tell pairs apart
+    metric += _PAIR_WEIGHT * classes.T @ classes / classes.square().sum().clamp(min=1e-12)
     with torch.no_grad(), OneDnnProducts(), mixed_precision(device, dtype):
-        pieces = tqdm(views.split(_BATCH // 2), "exact vectors", leave=False, disable=None)
+        pieces = tqdm(views.split(_BATCH), "exact vectors", leave=False, disable=None)
         targets = torch.cat([teacher(batch.to(device)) for batch in pieces])
-    tuned = [
-        tensor.requires_grad_()
+    vectors = [tensor for tensor in student.parameters() if tensor.ndim == 1]
+    matrices = [
+        tensor
         for name, tensor in student.named_parameters()
-        if tensor.ndim == 1 or ".adapters." in name or name.startswith("project")
+        if tensor.ndim == 2 and ("adapters" in name or "project" in name)
     ]
+    groups = [{"params": vectors, "lr": _VECTOR_RATE}, {"params": matrices, "lr": _MATRIX_RATE}]
+    for tensor in (*vectors, *matrices):
+        tensor.requires_grad_()
     batches = [rows for _ in range(_EPOCHS) for rows in torch.from_numpy(rng.permutation(len(views))).split(_BATCH)]
-    optimiser = torch.optim.Adam(tuned, fused=True)
+    optimiser = torch.optim.Adam(groups, fused=True)
+    schedule = LambdaLR(optimiser, lambda step: min((step + 1) / 5, (1 + math.cos(math.pi * step / len(batches))) / 2))
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    for step, rows in enumerate(tqdm(batches, "distilling", leave=False, disable=None)):
-        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(
-            (step + 1) / 10, (1 + math.cos(math.pi * step / len(batches))) / 2
-        )
+    for rows in tqdm(batches, "distilling", leave=False, disable=None):
         with OneDnnProducts(), mixed_precision(device, dtype):
-            vectors = student(views[rows].to(device))
-        wanted, found = ((each @ classes.T).log_softmax(dim=1) for each in (targets[rows], vectors))
-        loss = (
-            F.kl_div(found, wanted, reduction="batchmean", log_target=True)
-            + (vectors - targets[rows]).square().sum(1).mean()
-        )
+            error = student(views[rows].to(device)) - targets[rows]
+        # Squared errors, not a softmax's: on its own training images the exact model is too sure to teach anything.
+        loss = ((error @ metric) * error).sum(dim=1).mean()
         optimiser.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimiser)
         scaler.update()
+        schedule.step()
     optimiser.zero_grad()
     return student.requires_grad_(False)
