@@ -69,7 +69,10 @@ class VisionTower(nn.Module):
 
     def embed(self, pixels: Tensor) -> Tensor:
         """uint8 [n, h, w, 3] → [n, tokens, width]."""
-        x = self.patches(normalise(pixels, self.start.dtype)).flatten(2).transpose(1, 2)
+        # As a matrix product: on a GPU a convolution would run in TF32, too coarse to check an export against.
+        patch = self.patches.kernel_size[0]
+        x = normalise(pixels, self.start.dtype).unfold(2, patch, patch).unfold(3, patch, patch)
+        x = nn.functional.linear(x.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2), self.patches.weight.flatten(1))
         return self.ln_pre(torch.cat([self.start.expand(len(x), 1, -1), x], dim=1) + self.positions)
 
     def finish(self, x: Tensor, concept: str, first_layer: int = 0, starts: Sequence[int] = (0,)) -> Tensor:

@@ -39,7 +39,7 @@ def gpu(request, folder):
         pytest.skip(f"{request.param}: {reason}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CZSL_RT_GPU_BATCH", "40")
-        patch.setenv("CZSL_RT_COMPILE_AFTER", "3" if request.param == "torch" else "999")
+        patch.setenv("CZSL_RT_COMPILE_AFTER", "40")  # few batch sizes get that far
         if SIMULATED:
             patch.setattr(jpeg, "is_installed", lambda: True)
             patch.setattr(jpeg, "JpegDecoder", PillowDecoder)

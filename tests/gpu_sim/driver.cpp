@@ -43,14 +43,12 @@ int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &primary, 
 int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 int cuCtxPushCurrent_v2(void*) { return ++depth, OK; }
 int cuCtxPopCurrent_v2(void** context) { return depth ? (--depth, *context = &primary, OK) : INVALID_CONTEXT; }
-int cuCtxSynchronize() { return depth ? OK : INVALID_CONTEXT; }
 int contexts_pushed() { return depth; }
 
 int cuMemAlloc_v2(void** out, size_t size) { return allocate(out, size); }
 int cuMemHostAlloc(void** out, size_t size, unsigned) { return allocate(out, size); }
 int cuMemFree_v2(void* memory) { return release(memory); }
 int cuMemFreeHost(void* memory) { return release(memory); }
-int cuMemcpyHtoD_v2(void* to, const void* from, size_t size) { return std::memcpy(to, from, size), OK; }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
   return enqueue(stream, [=] { std::memcpy(to, from, size); });
 }

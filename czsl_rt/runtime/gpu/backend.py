@@ -143,7 +143,7 @@ class DeviceBackend(Backend):
         return vectors.copy(), [Shortlist.join(parts) for parts in queued]
 
     def _score(self, worker: _Worker, images: int, query: Query, name: str) -> Iterator[Shortlist]:
-        pairs, table = len(query.table), self._device.resident(query.table)
+        pairs, table = len(query.table), self._device.resident(query.table, worker.lane)
         step = 32 * max(1, _SCORES_AT_ONCE // pairs // 32)  # TensorRT wants aligned addresses
         scores = worker.lane.buffer("scores", 4 * pairs * min(step, images))
         for start in range(0, images, step):

@@ -61,12 +61,12 @@ class Device:
             self._kernels[name] = function.prepare(["d" if isinstance(value, float) else "q" for value in arguments])
         return self._kernels[name]
 
-    def resident(self, array: np.ndarray) -> int:
+    def resident(self, array: np.ndarray, lane: "Lane") -> int:
         """The address of an array that is copied once and stays."""
         if id(array) not in self._resident:
             memory = cuda.mem_alloc(array.nbytes)
-            cuda.memcpy_htod(memory, np.ascontiguousarray(array))
-            cuda.Context.synchronize()  # the copy may return early, and the lanes' streams do not wait for it
+            lane.send(array, int(memory))
+            lane.wait()  # for this lane alone: waiting for the device would break the other's graph capture
             self._resident.setdefault(id(array), (array, memory))
         return int(self._resident[id(array)][1])
 
