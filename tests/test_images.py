@@ -78,7 +78,7 @@ def test_reduced_decoding_keeps_the_geometry(orientation):
         noise(25, 19).resize((801, 601), Image.Resampling.BICUBIC), "JPEG", exif=exif, quality=95, subsampling=0
     )
     recipe = Recipe(36, 32, "bilinear")
-    assert min(decode(data, 72).size) == 76
+    assert min(decode(data, 96).size) == 151
     assert gap(prepare(data, recipe), prepare(data, recipe, reduce=False)).mean() < 1
 
 

@@ -26,7 +26,7 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .avif .tif .tiff .gif .bmp .jp2 .ppm .pgm .heic .heif .hif".split()  # noqa: SIM905
 )
 STRIP = 4  # an image this many times longer than it is wide
-_REDUCED_MARGIN = 2  # a JPEG decoded at reduced size stays at least this many times larger than its target
+_REDUCED_MARGIN = 3  # a JPEG decoded at reduced size stays at least this many times larger than the crop
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -59,7 +59,7 @@ class Recipe:
 
 def prepare(source: Source, recipe: Recipe, reduce: bool = True) -> np.ndarray:
     """uint8 [crop, crop, 3]. `reduce` lets a large JPEG be decoded at 1/2, 1/4 or 1/8 of its size."""
-    image, size, box = _decode(source, recipe.resize * _REDUCED_MARGIN if reduce else None)
+    image, size, box = _decode(source, recipe.crop * _REDUCED_MARGIN if reduce else None)
     width, height, left, top = recipe.geometry(*size)
     # Rows first, as in the papers' Pillow and in the GPU kernel; Pillow 13 would turn that round for tall images.
     if height > STRIP * recipe.resize:  # keep only the rows that matter, or the first pass would widen them all
