@@ -204,7 +204,9 @@ class Features:
         import tempfile
 
         with tempfile.TemporaryDirectory() as cache:
-            yield "`czsl-rt demo`", f"{timing.czsl_rt('demo', CZSL_RT_CACHE=cache)[0]:.0f} s"
+            seconds, _, output = timing.czsl_rt("demo", CZSL_RT_CACHE=cache)
+            (self.work / "demo.txt").write_text(output)  # for the README
+            yield "`czsl-rt demo`", f"{seconds:.0f} s"
             seconds, _, _ = timing.czsl_rt(
                 "train", "drpt", "--data", self.data, "--out", Path(cache) / "drpt.pt", CZSL_RT_CACHE=cache
             )

@@ -142,7 +142,7 @@ def measure(
             )
             # A stream's rate counts the overlap of decoding with encoding, which one batch's latency cannot.
             seconds = min(side_by_side({0: calls[name, ENCODER]}, 1, warm_up=3 if on_gpu else 1)[0])
-            streamed[name] = batch * max(3, int(2.5 / seconds))
+            streamed[name] = batch * max(3, int(2 / seconds))
             calls[name, "stream"] = partial(answer, model, streamed[name], size)
         pixels = np.stack([prepare(file, first.card.recipe) for file in batch])
         calls |= {(name, ENCODER): contender(pixels) for name, contender in others.items()}

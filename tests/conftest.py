@@ -144,7 +144,9 @@ def drpt_checkpoint(work, backbone, shapes):
         "--backbone",
         backbone,
         "--set",
-        "learning_rate=1e-2", "--set", "dropout=0",
+        "learning_rate=1e-2",
+        "--set",
+        "dropout=0",
         "--out",
         work / "drpt.pt",
     )
