@@ -19,13 +19,14 @@ class _Request(NamedTuple):
 
 
 class Batcher:
-    """Never waits for a batch to fill: what arrives while the encoder works makes the next one."""
+    """An idle encoder starts at once. Beside a busy one, a second batch starts only when it is full."""
 
     def __init__(self, model: Model, batch_size: int | None, on_batch: Callable[[int], None]) -> None:
         self._model, self._on_batch = model, on_batch
         self._size = batch_size or max(1, model.backend.batch_size // 2)
         self._waiting: deque[_Request] = deque()
         self._changed, self._closed = threading.Condition(), False
+        self._busy = 0
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(2)]  # one decodes, one encodes
         for thread in self._threads:
             thread.start()
@@ -45,10 +46,13 @@ class Batcher:
         for thread in self._threads:
             thread.join()
 
+    def _may_start(self) -> bool:
+        return self._closed or sum(len(request.items) for request in self._waiting) >= (self._size if self._busy else 1)
+
     def _take(self) -> list[_Request] | None:
         """The oldest request, and others that ask the same."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._changed.wait_for(self._may_start)
             if not self._waiting:
                 return None
             taken, left = [self._waiting.popleft()], deque[_Request]()
@@ -57,13 +61,16 @@ class Batcher:
                 joins = len(request.items) <= room and request.asking == taken[0].asking
                 (taken if joins else left).append(request)
                 room -= len(request.items) * joins
-            self._waiting = left
+            self._waiting, self._busy = left, self._busy + 1
         return [request for request in taken if request.answer.set_running_or_notify_cancel()]
 
     def _work(self) -> None:
         while (requests := self._take()) is not None:
             if requests:
                 self._answer(requests)
+            with self._changed:
+                self._busy -= 1
+                self._changed.notify()
 
     def _answer(self, requests: list[_Request]) -> None:
         items = [item for request in requests for item in request.items]
