@@ -22,11 +22,15 @@ def _operator(
     return torch.onnx.ops.symbolic(name, inputs, dict(attrs), dtype=dtype, shape=shape, version=version)
 
 
-class Int8Linear(nn.Module):
-    """y = (q - zero) · step @ (weight · scales) + bias, where q is x · gain in 8 bits.
+def _quantise(x: Tensor, step: Tensor, zero: Tensor | None) -> Tensor:
+    """`step` is one number, or one for each row."""
+    if torch.onnx.is_in_onnx_export():
+        return _operator("QuantizeLinear", [x, step, *(() if zero is None else (zero,))], torch.uint8, x.shape, axis=0)
+    return ((x / step.reshape(-1, 1)).round() + (0 if zero is None else zero)).clamp(0, 255)
 
-    With `by_token`, each row's step is the least that holds its largest value, and never below `step`.
-    """
+
+class Int8Linear(nn.Module):
+    """y = (q - zero) · step @ (weight · scales) + bias, where q is x · gain in 8 bits."""
 
     weight: Tensor  # int8 [in, out]
     scales: Tensor
@@ -36,30 +40,41 @@ class Int8Linear(nn.Module):
     zero: Tensor
 
     def __init__(
-        self, weight: Tensor, scales: Tensor, bias: Tensor, gain: Tensor | None, step: float, zero: int, by_token: bool
+        self, weight: Tensor, scales: Tensor, bias: Tensor, gain: Tensor | None, step: float, zero: int
     ) -> None:
         super().__init__()
-        self.by_token, self._top = by_token, 255 - zero
         scalars = {"step": scales.new_tensor(step), "zero": scales.new_tensor(zero, dtype=torch.uint8)}
         for name, tensor in ({"weight": weight, "scales": scales, "bias": bias, "gain": gain} | scalars).items():
             self.register_buffer(name, tensor)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x if self.gain is None else x * self.gain
-        if not self.by_token:
-            return self._multiply(x, self.bias)
-        stretch = (x.amax(dim=1, keepdim=True) / (self._top * self.step)).clamp(min=1.0)
-        return self._multiply(x * stretch.reciprocal(), None) * stretch + self.bias
+        return self._multiply(_quantise(x if self.gain is None else x * self.gain, self.step, self.zero), self.bias)
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def _multiply(self, q: Tensor, bias: Tensor | None) -> Tensor:
         if torch.onnx.is_in_onnx_export():
-            q = _operator("QuantizeLinear", [x, self.step, self.zero], torch.uint8, x.shape)
             inputs = [q, self.weight, self.step, self.scales, self.zero, *(() if bias is None else (None, bias))]
             return _operator(
-                "com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, (x.shape[0], len(self.scales))
+                "com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, (q.shape[0], len(self.scales))
             )
-        centred = ((x / self.step).round() + self.zero).clamp(0, 255) - self.zero
-        return nn.functional.linear(centred * self.step, (self.weight * self.scales).T, bias)
+        return nn.functional.linear((q - self.zero) * self.step, (self.weight * self.scales).T, bias)
+
+
+class Int8ByToken(Int8Linear):
+    """For an activation's output: q is (x - floor) · gain, in the least steps that hold the row's largest value.
+
+    Most such inputs are just below zero. On a grid through zero they would all round the same way, and their errors
+    would add up; counted from the floor, with a gain for each channel, they cancel.
+    """
+
+    def __init__(self, weight: Tensor, scales: Tensor, bias: Tensor, gain: Tensor, floor: float) -> None:
+        super().__init__(weight, scales, bias, gain, 1.0, 0)
+        self.floor = floor
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.gain is not None
+        x = (x - self.floor) * self.gain
+        steps = x.amax(dim=1) / 255
+        return self._multiply(_quantise(x, steps, None), None) * steps[:, None] + self.bias
 
 
 class Int8Qkv(nn.Module):
@@ -69,9 +84,7 @@ class Int8Qkv(nn.Module):
         super().__init__()
         thirds = zip(*(tensor.chunk(3, dim=-1) for tensor in (whole.weight, whole.scales, whole.bias)), strict=True)
         self.parts = nn.ModuleList(
-            Int8Linear(
-                weight.contiguous(), scales.clone(), bias.clone(), None, float(whole.step), int(whole.zero), False
-            )
+            Int8Linear(weight.contiguous(), scales.clone(), bias.clone(), None, float(whole.step), int(whole.zero))
             for weight, scales, bias in thirds
         )
 

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from czsl_rt.export.int8 import WEIGHT_LIMIT, FusedAttend, Int8Linear, Int8Qkv
+from czsl_rt.export.int8 import WEIGHT_LIMIT, FusedAttend, Int8ByToken, Int8Linear, Int8Qkv
 from czsl_rt.models.compute import OneDnnProducts
 from czsl_rt.models.fused import PIXEL_SCALE, FusedEncoder, InnerBlock, Mlp
 
 CALIBRATION_IMAGES = 128
-_SMOOTHING = 0.5  # the share of each input channel's range that moves into the weights
+# The share of each input channel's range that moves into the weights: with a fixed step, and with one for each token.
+_SMOOTHING, _TOKEN_SMOOTHING = 0.75, 0.3
 _HEADROOM = 1.1  # beyond the range that calibration saw
-_TOKEN_ZERO = 24  # of 255 steps, those below zero for an activation's output
+_FLOOR = -0.171  # GELU and QuickGELU stay above it
 _DAMPING, _BLOCK = 0.01, 128
 
 
@@ -53,7 +54,7 @@ def quantise(encoder: FusedEncoder, pixels: np.ndarray) -> FusedEncoder:
     seen = _observe(encoder, pixels)
     # Pixels are 8 bits already.
     weight, scales, bias = _round(encoder.patches.weight, encoder.patches.bias, seen[encoder.patches])
-    encoder.add_module("patches", Int8Linear(weight, scales, bias, None, PIXEL_SCALE, 0, by_token=False))
+    encoder.add_module("patches", Int8Linear(weight, scales, bias, None, PIXEL_SCALE, 0))
     for block in tqdm(encoder.blocks, "quantising", leave=False, disable=None):
         assert isinstance(block, InnerBlock)
         values = slice(2 * encoder.layout.width, None)
@@ -64,7 +65,7 @@ def quantise(encoder: FusedEncoder, pixels: np.ndarray) -> FusedEncoder:
         for mlp in [module for module in block.modules() if isinstance(module, Mlp)]:
             source = (block.ln2.weight, block.ln2.bias) if mlp is block.mlp else None
             mlp.add_module("first", _convert(mlp.first, seen, source))
-            mlp.add_module("second", _convert(mlp.second, seen, by_token=mlp is block.mlp))
+            mlp.add_module("second", (_convert_by_token if mlp is block.mlp else _convert)(mlp.second, seen))
     return encoder
 
 
@@ -84,27 +85,34 @@ def _observe(encoder: FusedEncoder, pixels: np.ndarray) -> dict[nn.Module, Seen]
     return seen
 
 
-def _convert(
-    layer: nn.Linear, seen: dict[nn.Module, Seen], source: tuple[Tensor, Tensor] | None = None, by_token: bool = False
-) -> Int8Linear:
+def _convert(layer: nn.Linear, seen: dict[nn.Module, Seen], source: tuple[Tensor, Tensor] | None = None) -> Int8Linear:
     """`source` is the weight and bias that make the layer's input; they can centre and rescale it at no cost."""
     inputs = seen.pop(layer)
     centre = (inputs.high + inputs.low) / 2 if source else torch.zeros_like(inputs.low)
-    reach = (inputs.high - centre).maximum(centre - inputs.low)
-    reach = reach.clamp(min=1e-2 * float(reach.median()) + 1e-8)
-    gain = layer.weight.square().mean(dim=0).sqrt().clamp(min=1e-8) ** (1 - _SMOOTHING) / reach**_SMOOTHING
-    if by_token:  # its input is the widest tensor of all, and a pass over it to smooth it is not needed
-        gain = torch.ones_like(gain)
-    inputs = inputs.after(centre, gain)
-    weight, scales, bias = _round(layer.weight / gain, layer.bias + layer.weight @ centre, inputs)
+    gain, inputs, rounded = _smooth_and_round(layer, inputs, centre, _SMOOTHING)
     if source:
         source[0].mul_(gain if source[0].ndim == 1 else gain[:, None])
         source[1].sub_(centre).mul_(gain)
     low, high = min(float(inputs.low.min()), -1e-8), max(float(inputs.high.max()), 1e-8)
-    if by_token:  # after the activation, values go only a little below zero
-        return Int8Linear(weight, scales, bias, None, -low / _TOKEN_ZERO, _TOKEN_ZERO, True)
     step = _HEADROOM * (high - low) / 255
-    return Int8Linear(weight, scales, bias, None if source else gain, step, round(255 * low / (low - high)), False)
+    return Int8Linear(*rounded, None if source else gain, step, round(255 * low / (low - high)))
+
+
+def _convert_by_token(layer: nn.Linear, seen: dict[nn.Module, Seen]) -> Int8ByToken:
+    inputs = seen.pop(layer)
+    gain, _, rounded = _smooth_and_round(layer, inputs, torch.full_like(inputs.low, _FLOOR), _TOKEN_SMOOTHING)
+    return Int8ByToken(*rounded, gain, _FLOOR)
+
+
+def _smooth_and_round(
+    layer: nn.Linear, inputs: Seen, centre: Tensor, smoothing: float
+) -> tuple[Tensor, Seen, tuple[Tensor, Tensor, Tensor]]:
+    """Each channel's gain, the inputs (x - centre) · gain, and the layer that takes those."""
+    reach = (inputs.high - centre).maximum(centre - inputs.low)
+    reach = reach.clamp(min=1e-2 * float(reach.median()) + 1e-8)
+    gain = layer.weight.square().mean(dim=0).sqrt().clamp(min=1e-8) ** (1 - smoothing) / reach**smoothing
+    inputs = inputs.after(centre, gain)
+    return gain, inputs, _round(layer.weight / gain, layer.bias + layer.weight @ centre, inputs)
 
 
 def _round(weight: Tensor, bias: Tensor, inputs: Seen) -> tuple[Tensor, Tensor, Tensor]:
