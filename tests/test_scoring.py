@@ -30,6 +30,22 @@ def test_shortlist_equals_a_full_sort_whatever_the_blocks(seed, images, pairs, k
     np.testing.assert_allclose(found.log_sum, wanted.log_sum, atol=1e-4)
 
 
+@given(SEEDS, st.integers(1, 9), st.integers(1, 70), st.integers(1, 5))
+def test_onnx_runtime_makes_the_same_shortlist_on_its_threads(model, seed, images, pairs, k):
+    _, seen, allowed = random_scores(seed, images, pairs)
+    rng, width = np.random.default_rng(seed), model.table("closed").shape[1]
+    # Products of these are exact, so ties are too.
+    vectors, table = (rng.integers(-2, 3, (rows, width)).astype(np.float32) / 8 for rows in (images, pairs))
+    table.flags.writeable = False  # as a mapped file is
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shortlisting, "_BLOCK_PAIRS", 16)
+        found = model.backend.shortlist(vectors, Query(table, seen, k, 0.05, allowed))
+    wanted = plain_shortlist(vectors @ table.T, seen, allowed, k, 0.05)
+    np.testing.assert_array_equal(found.scores, wanted.scores)
+    np.testing.assert_array_equal(found.columns, wanted.columns)
+    np.testing.assert_allclose(found.log_sum, wanted.log_sum, atol=1e-4)
+
+
 @given(SEEDS, st.integers(1, 40), st.floats(-1, 1))
 def test_ranking_is_the_softmax_of_the_biased_scores(seed, pairs, bias):
     rng = np.random.default_rng(seed)

@@ -1,14 +1,15 @@
 """Reduce each image's scores to the few numbers from which every ranking, probability and metric follows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
 SEEN, UNSEEN = 0, 1
 _BLOCK_SCORES = 1 << 19  # scores held at once: 2 MB, which stays in the processor's cache
-_BLOCK_IMAGES = 256
+_BLOCK_IMAGES, _BLOCK_PAIRS = 256, 1 << 14
 _ARGMAX_UP_TO = 24  # beyond this k, one sort beats k passes
 
 
@@ -42,17 +43,23 @@ class Query:
         return self if self.allowed is None or self.allowed.ndim == 1 else replace(self, allowed=self.allowed[images])
 
 
-def shortlist(vectors: np.ndarray, query: Query) -> Shortlist:
-    """Score `vectors` [images, d] against the table, a block at a time."""
+def shortlist(
+    vectors: np.ndarray,
+    query: Query,
+    score: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda vectors, table: vectors @ table.T,
+    spread: Callable[[Callable[[slice], Shortlist], list[slice]], Iterable[Shortlist]] = map,
+) -> Shortlist:
+    """Score `vectors` [images, d] against the table, a block at a time. `spread` may hand the blocks to threads."""
+
+    def block(rows: slice, span: slice) -> Shortlist:
+        scores = score(vectors[rows], query.table[span])
+        return _reduce(scores, span, query.seen, query.of(rows).allowed, query.k, query.temperature)
+
     parts = []
     for start in range(0, max(len(vectors), 1), _BLOCK_IMAGES):
         rows = slice(start, start + _BLOCK_IMAGES)
-        allowed = query.of(rows).allowed
-        blocks = (
-            _reduce(vectors[rows] @ query.table[span].T, span, query.seen, allowed, query.k, query.temperature)
-            for span in _spans(len(vectors[rows]), len(query.table))
-        )
-        parts.append(merge(list(blocks)))
+        spans = _spans(len(vectors[rows]), len(query.table))
+        parts.append(merge(list((spread if len(spans) > 1 else map)(partial(block, rows), spans))))
     return Shortlist.join(parts)
 
 
@@ -77,9 +84,9 @@ def merge(parts: Sequence[Shortlist]) -> Shortlist:
     return Shortlist(np.take_along_axis(scores, order, 2), np.take_along_axis(columns, order, 2), log_sum)
 
 
-def _spans(images: int, pairs: int) -> Iterator[slice]:
-    step = _BLOCK_SCORES // max(images, 1)
-    return (slice(start, start + step) for start in range(0, pairs, step))
+def _spans(images: int, pairs: int) -> list[slice]:
+    step = min(_BLOCK_SCORES // max(images, 1), _BLOCK_PAIRS)
+    return [slice(start, start + step) for start in range(0, pairs, step)]
 
 
 def _reduce(
@@ -119,7 +126,7 @@ def _reduce_group(
     scale = np.float32(1 / temperature)
     scores -= peak
     scores *= scale
-    np.maximum(scores, -80, out=scores)  # adds under 1e-28 in all, and keeps exp off its slow path for underflow
+    scores.clip(-80, 0, out=scores)  # adds under 1e-28 in all, and keeps exp off its slow path for underflow
     total = np.exp(scores, out=scores).sum(axis=1) + np.exp((best - peak) * scale).sum(axis=1)
     log_sum = np.where(np.isfinite(best[:, 0]), np.log(total) + peak[:, 0] * scale, -np.inf).astype(np.float32)
     return best, np.where(best > -np.inf, columns[where], -1).astype(np.int32), log_sum

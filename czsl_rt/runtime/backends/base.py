@@ -60,4 +60,7 @@ class Backend(ABC):
     def run(self, images: Sequence[Any], queries: Sequence[Query]) -> tuple[np.ndarray, list[Shortlist]]:
         """Prepared images → their vectors, and a shortlist for each query."""
         vectors = self.encode(np.stack(images))
-        return vectors, [shortlist(vectors, query) for query in queries]
+        return vectors, [self.shortlist(vectors, query) for query in queries]
+
+    def shortlist(self, vectors: np.ndarray, query: Query) -> Shortlist:
+        return shortlist(vectors, query)

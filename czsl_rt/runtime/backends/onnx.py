@@ -3,17 +3,19 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from czsl_rt.data.folder import Folder, graph_name
+from czsl_rt.data.folder import SCORER, Folder, graph_name
 from czsl_rt.data.images import Recipe
 from czsl_rt.errors import CzslError
 from czsl_rt.runtime.backends.base import Backend, gpu_batch
 from czsl_rt.runtime.backends.probing import check_probes
+from czsl_rt.scoring.shortlist import Query, Shortlist, shortlist
 
 _PIECE_TOKENS = 400  # enough rows for a matrix product to run at full speed, few enough to stay in cache
 
@@ -62,6 +64,18 @@ class OnnxBackend(Backend):
             return _run(self._session(self.threads), pixels)
         count = min(self.threads * math.ceil(len(pixels) / self.threads / self._piece), len(pixels))
         return np.concatenate(list(self._cores.map(_run, [self._session(1)] * count, np.array_split(pixels, count))))
+
+    def shortlist(self, vectors: np.ndarray, query: Query) -> Shortlist:
+        """On the encoder's threads. NumPy's matrix library would start its own, which spin while those work."""
+        return shortlist(vectors, query, self._score, self._cores.map)
+
+    @cached_property
+    def _scorer(self) -> ort.InferenceSession:
+        return _open(self._graph.with_name(SCORER), 1, "CPUExecutionProvider")
+
+    def _score(self, vectors: np.ndarray, table: np.ndarray) -> np.ndarray:
+        # The roles are swapped: the second factor is copied into another layout, so it had better be the small one.
+        return np.ascontiguousarray(self._scorer.run(None, {"vectors": table, "table": vectors})[0].T)
 
 
 class OnnxCudaBackend(Backend):
