@@ -24,7 +24,7 @@ from czsl_rt.models.drpt import Drpt, entanglement_weights
 from czsl_rt.models.fusing import fuse
 from czsl_rt.models.merging import merge_tokens
 from czsl_rt.models.method import Method
-from czsl_rt.models.prompts import END, START
+from czsl_rt.models.prompts import END, START, pack
 
 WORDS = Vocabulary.of_words(["Navy.Blue", "red", "ägean"], ["T-shirt", "bag", "traffic light"])
 PIXELS = torch.tensor(draw_probes(64, 3))
@@ -98,6 +98,12 @@ def test_exact_caila_does_the_least_arithmetic(name, limit):
 def text_tower():
     torch.manual_seed(0)
     return Clip(Sizes(64, 2, 16, 128, 2, 8, 32)).text
+
+
+@pytest.mark.parametrize("objects", [65, 130, 700])
+def test_packing_computes_little_but_each_pairs_own_tokens(objects):
+    packed = pack([(START, 1, 2, 3, 4, 5, 10 + obj, END) for obj in range(objects)], torch.device("cpu"))
+    assert packed.tokens.numel() < 1.15 * 2 * objects
 
 
 @given(st.lists(st.lists(st.integers(0, 3), max_size=30), min_size=1, max_size=25))

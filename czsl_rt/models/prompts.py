@@ -1,7 +1,9 @@
 """Prompts as tokens, packed so that a shared prefix is computed once."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from czsl_rt.errors import CzslError
 START, END, TOKENS, CONTEXT = 49406, 49407, 49408, 77
 A, OBJECT = 320, 14115
 PHOTO_OF = (START, A, 1125, 539)  # "a photo of"
-_ROW = 128  # tokens; longer rows share more but pay more for attention
+_ROW = 128  # tokens, besides the prefix that a row repeats; longer rows share more but pay more for attention
 
 Prompt = tuple[int, ...]
 
@@ -43,19 +45,25 @@ class Packed(NamedTuple):
     order: Tensor  # [prompts]: each prompt's place in the flattened `ends`
 
 
+def _shared(first: Prompt, second: Prompt) -> int:
+    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+
+
 def pack(prompts: Sequence[Prompt], device: torch.device) -> Packed:
     longest = max(map(len, prompts))
     if longest > CONTEXT:
         raise CzslError(f"the names of one pair take {longest} tokens, more than the {CONTEXT} that CLIP reads")
-    rows: list[list[tuple[int, int, int]]] = [[]]  # token, depth, parent
-    ends: list[list[int]] = [[]]
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    shares = [0, *(_shared(prompts[before], prompts[index]) for before, index in pairwise(order))]
+    fresh = np.cumsum([len(prompts[index]) - shared for index, shared in zip(order, shares, strict=True)])
+    row_of = (fresh - 1) * math.ceil(fresh[-1] / _ROW) // fresh[-1]  # rows of equal length need no padding
+    rows: list[list[tuple[int, int, int]]] = []  # token, depth, parent
+    ends: list[list[int]] = []
     places = np.zeros((len(prompts), 2), np.int64)
     path: list[int] = []
-    before: Prompt = ()
-    for index in sorted(range(len(prompts)), key=prompts.__getitem__):
+    for index, shared, opens_row in zip(order, shares, np.diff(row_of, prepend=-1), strict=True):
         prompt = prompts[index]
-        shared = next((i for i, (a, b) in enumerate(zip(prompt, before, strict=False)) if a != b), len(before))
-        if len(rows[-1]) + len(prompt) - shared > _ROW:
+        if opens_row:
             rows.append([])
             ends.append([])
             shared = 0
@@ -66,7 +74,6 @@ def pack(prompts: Sequence[Prompt], device: torch.device) -> Packed:
             path.append(len(row) - 1)
         places[index] = len(rows) - 1, len(ends[-1])
         ends[-1].append(path[-1])
-        before = prompt
     length, most = max(map(len, rows)), max(map(len, ends))
     tokens, positions, parents = np.array([row + [(START, 0, 0)] * (length - len(row)) for row in rows]).transpose(
         2, 0, 1

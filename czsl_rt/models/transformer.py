@@ -12,15 +12,15 @@ HEAD = 64  # channels in each attention head, in every CLIP ViT that we read
 MIXED = "mixed"  # the concept name that asks a site for its mixture of adapters
 
 
-def quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
-
-
 def activate(x: Tensor, activation: str) -> Tensor:
+    """May overwrite `x`, the widest tensor of a layer."""
     if activation == "gelu":
         return F.gelu(x)
-    # SiLU keeps one tensor for the backward pass where the plain form keeps two.
-    return F.silu(1.702 * x) / 1.702 if x.requires_grad else quick_gelu(x)
+    if x.requires_grad:  # SiLU keeps one tensor for the backward pass where the plain form keeps two
+        return F.silu(1.702 * x) / 1.702
+    if torch.compiler.is_compiling():  # the plain form, which ONNX Runtime and TensorRT fuse
+        return x * torch.sigmoid(1.702 * x)
+    return F.silu(x.mul_(1.702), inplace=True).div_(1.702)
 
 
 @dataclass(frozen=True)
