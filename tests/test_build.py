@@ -80,6 +80,21 @@ def test_rebuild_keeps_the_users_own_files(drpt_folder, tmp_path):
     assert snapshot(out) == {"notes.txt": b"mine", "manifest.json": b"{}"}
 
 
+def test_build_clears_up_after_a_killed_one_but_not_after_a_running_one(drpt_folder, tmp_path):
+    script = (
+        "import os, pathlib; from czsl_rt.data.folder import replacing_folder\n"
+        "with replacing_folder(pathlib.Path('model'), False) as new: (new / 'half').touch(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    [left] = tmp_path.glob(".*/half")
+    with replacing_folder(tmp_path / "model", force=False) as running:
+        with replacing_folder(tmp_path / "model", force=False) as new:
+            assert (left.parent.exists(), running.exists()) == (False, True)
+            shutil.copy(drpt_folder / "manifest.json", new)
+        (running / "whole").touch()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["model", "whole"]
+
+
 @pytest.mark.parametrize("name", ["holiday.jpg", "manifest.json"])
 def test_folder_of_someone_elses_is_never_replaced(cli, drpt_checkpoint, tmp_path, name):
     (tmp_path / name).write_text("{}")

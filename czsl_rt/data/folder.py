@@ -1,10 +1,11 @@
 """The model folder: its manifest, its files, and replacing one safely."""
 
+import glob
 import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -132,9 +133,8 @@ def replacing_folder(path: Path, force: bool) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` if the block succeeds. The user's own files stay."""
     path = path.resolve()
     check_replaceable(path, force)
-    new, old = temporary_beside(path), temporary_beside(path)
-    new.mkdir(parents=True)
-    try:
+    old = temporary_beside(path)
+    with _workplace(path) as new:
         yield new
         ours = check_replaceable(path, force)
         theirs = [entry.name for entry in path.iterdir() if entry.name not in ours] if path.exists() else []
@@ -151,5 +151,25 @@ def replacing_folder(path: Path, force: bool) -> Iterator[Path]:
         for name in theirs:
             (old / name).rename(path / name)
         shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def _workplace(path: Path) -> Iterator[Path]:
+    """A temporary folder beside `path`, locked while in use. Those that killed builds left are removed."""
+    from filelock import FileLock
+
+    def remove(lock: Path) -> None:
+        shutil.rmtree(lock.with_suffix(".tmp"), ignore_errors=True)
+        lock.unlink(missing_ok=True)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for other in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.lock"):
+        with suppress(OSError), FileLock(other, timeout=0):  # a Timeout is an OSError: that build is still running
+            remove(other)
+    new = temporary_beside(path)
+    try:
+        with FileLock(new.with_suffix(".lock")):
+            new.mkdir()
+            yield new
     finally:
-        shutil.rmtree(new, ignore_errors=True)
+        remove(new.with_suffix(".lock"))
