@@ -15,8 +15,9 @@ import czsl_rt
 from czsl_rt.data.folder import Folder
 from czsl_rt.export import gate, sources
 from czsl_rt.export.compact import load_views, shrink
-from czsl_rt.export.quantise import Seen, _round
+from czsl_rt.export.quantise import Seen, _convert_by_token, _round
 from czsl_rt.models.checkpoint import load_checkpoint
+from czsl_rt.models.transformer import activate
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,21 @@ def test_compensated_rounding_beats_plain_rounding(seed, width):
     rounded, scales, new_bias = _round(weight, bias, Seen.of(x[:200]) + Seen.of(x[200:]))
     exact, plain = x @ weight.T + bias, x @ ((weight.T / scales).round() * scales) + bias
     assert (x @ (rounded * scales) + new_bias - exact).norm() < 0.5 * (plain - exact).norm()
+
+
+@given(st.integers(0, 999), st.sampled_from(["gelu", "quick_gelu"]))
+def test_errors_of_idle_neurons_do_not_add_up(seed, activation):
+    """As in CLIP's first layers: a few neurons fire, and the others rest together just below zero."""
+    torch.manual_seed(seed)
+    x = -3.5 + 0.3 * torch.randn(400, 1) + 0.05 * torch.randn(400, 200)
+    x[:, :2] = 5 + torch.rand(400, 2)
+    x = activate(x, activation)
+    layer = torch.nn.Linear(200, 4).requires_grad_(False)
+    layer.weight.abs_()
+    steps = x.amax(dim=1, keepdim=True) / 240
+    through_zero = layer((x / steps).round() * steps)
+    quantised = _convert_by_token(layer, {layer: Seen.of(x)})
+    assert (quantised(x) - layer(x)).norm() < 0.5 * (through_zero - layer(x)).norm()
 
 
 def test_lossy_model_is_replaced_only_by_force_and_runs_only_where_it_can(cli, int8_folder, drpt_checkpoint, photos):
