@@ -16,9 +16,11 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from untrained import untrained
 
+from czsl_rt.data.folder import Folder
 from czsl_rt.models.caila import Caila
 from czsl_rt.models.clip import Sizes, TextTower, normalise
 from czsl_rt.models.compute import mixed_precision
+from czsl_rt.models.fused import FusedEncoder, Layout
 from czsl_rt.models.transformer import MIXED
 
 STOCK = "stock open_clip (no adapters)"
@@ -65,6 +67,13 @@ def gflop(module: nn.Module, example: Tensor) -> float:
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         torch.func.functional_call(module, state, example.to("meta"))
     return counter.get_total_flops() / 1e9
+
+
+def built_gflop(folder: Folder) -> float:
+    """int8 products count as fp32 ones do."""
+    layout = Layout.from_json(folder.encoder)
+    with torch.device("meta"):
+        return gflop(FusedEncoder(layout), torch.zeros(1, layout.image, layout.image, 3, dtype=torch.uint8))
 
 
 def eager(forward: Callable[[Tensor], Tensor], device: torch.device) -> Contender:

@@ -24,13 +24,14 @@ import czsl_rt
 from czsl_rt.cli import main
 from czsl_rt.cli.options import PATH
 from czsl_rt.data.dataset import read_dataset
-from czsl_rt.data.images import prepare
+from czsl_rt.data.images import Recipe, decode, prepare
+from czsl_rt.runtime.backends.probing import cosines
 
 Rows = Iterator[tuple[str, str]]  # what, result
 FAST = "compact + int8"
 
 
-def median_seconds(contenders: dict[str, Callable[[], object]], rounds: int = 3) -> list[float]:
+def median_seconds(contenders: dict[Any, Callable[[], object]], rounds: int = 3) -> list[float]:
     return [float(np.median(times)) for times in timing.side_by_side(contenders, rounds).values()]
 
 
@@ -43,6 +44,7 @@ def process(*arguments: object, repeats: int = 1) -> str:
 class Features:
     data: Path
     large_lists: Path
+    photo: Path
     work: Path
 
     def model(self, variant: str) -> Path:
@@ -71,24 +73,35 @@ class Features:
 
     def predict(self) -> Rows:
         manifest, model = self.manifest(self.photos, 10_000), czsl_rt.load(self.model(FAST))
-        yield (
-            f"`czsl-rt predict`, 10,000 thumbnails to CSV, {FAST}",
-            process("predict", manifest, "--model", self.model(FAST), "--force", "-o", self.work / "out.csv"),
-        )
-        large = drawn_photos(self.work, 4, (4000, 3000))
-        full, reduced, small, big = median_seconds(
-            {
-                "full": lambda: prepare(large[0], model.card.recipe, reduce=False),
-                "reduced": lambda: prepare(large[0], model.card.recipe),
-                "small": partial(answer, model, self.photos[:256], 32),
-                "large": partial(answer, model, large * 16, 32),
-            }
-        )
-        yield f"`predict` in Python, {FAST}: thumbnails; 12 megapixels", f"{256 / small:.0f}; {64 / big:.0f} images/s"
-        yield (
-            "Decode and resize 12 megapixels on one core",
-            f"{1e3 * reduced:.0f} ms, {full / reduced:.1f}x the rate of a full decode",
-        )
+        yield f"`czsl-rt predict`, 10,000 thumbnails to CSV, {FAST}", self.to_csv(manifest)
+        one, many = median_seconds({count: partial(answer, model, self.photos[:count], 32) for count in (1, 512)})
+        yield f"`predict` in Python, {FAST}: one thumbnail; many", f"{1e3 * one:.0f} ms; {512 / many:.0f} images/s"
+
+    def to_csv(self, manifest: Path) -> str:
+        return process("predict", manifest, "--model", self.model(FAST), "--force", "-o", self.work / "out.csv")
+
+    def large_photos(self) -> Rows:
+        exact, fast, picture = czsl_rt.load(self.model("exact")), czsl_rt.load(self.model(FAST)), decode(self.photo)
+        recipe, camera = exact.card.recipe, [str(self.work / f"camera-{quality}.jpg") for quality in range(80, 97, 2)]
+        for quality, path in zip(range(80, 97, 2), camera, strict=True):
+            picture.save(path, quality=quality)
+        for kind, files in (
+            ("a camera's photograph", camera),
+            ("a drawing under heavy grain", drawn_photos(self.work, 4, (4000, 3000))),
+        ):
+            full, reduced = median_seconds(
+                {reduce: partial(_prepare_all, files, recipe, reduce) for reduce in (False, True)}, 5
+            )
+            alike = cosines(exact.embed(files), exact.backend.encode(_prepare_all(files, recipe, False)))
+            megabytes = np.mean([Path(file).stat().st_size for file in files]) / 1e6
+            yield (
+                f"Decode and resize 12 megapixels on one core, {kind} ({megabytes:.1f} MB)",
+                f"{1e3 * reduced / len(files):.0f} ms, {full / reduced:.1f}x the rate of a full decode; "
+                f"cosine to that {alike.mean():.4f}, at least {alike.min():.4f}",
+            )
+        [seconds] = median_seconds({"predict": partial(answer, fast, camera * 16, 32)})
+        yield f"`predict` in Python, those photographs, {FAST}", f"{16 * len(camera) / seconds:.0f} images/s"
+        yield f"`czsl-rt predict`, 1,000 of them to CSV, {FAST}", self.to_csv(self.manifest(camera, 1000))
 
     def open_world(self) -> Rows:
         import torch
@@ -103,34 +116,39 @@ class Features:
         caila, out = Caila(load_clip("ViT-B-32"), read_dataset(self.large_lists).vocabulary), self.work / "open-world"
         Checkpoint.of(caila).save(self.work / "open-world.pt")
         pairs, (attrs, objs) = caila.vocabulary.columns("open"), caila.name_tokens
-        sample, count = pairs[len(pairs) // 2 :][:768], f"{len(pairs):,} pairs"
+        sample = np.concatenate([part[:768] for part in np.array_split(pairs, 4)])
+        count = f"{len(pairs):,} pairs"
         prompts = [(*PREFIX, *attrs[a], *objs[o], END) for a, o in sample]
 
-        def whole() -> None:
+        def shared_prefixes(words: tuple[torch.Tensor, ...]) -> None:
+            for block in np.split(sample, 4):
+                caila.encode_pairs(block, words)
+
+        def whole() -> None:  # in batches of the size that suits it best
             for length in set(map(len, prompts)):
-                for tokens in torch.tensor([prompt for prompt in prompts if len(prompt) == length]).split(256):
+                for tokens in torch.tensor([prompt for prompt in prompts if len(prompt) == length]).split(112):
                     whole_prompts(caila.clip.text, caila.clip.text.tokens[tokens])
 
         with inference(caila):
-            shared, plain = median_seconds(
-                {"shared": partial(caila.encode_pairs, sample, caila.encode_words()), "whole": whole}
-            )
+            shared, plain = median_seconds({"shared": partial(shared_prefixes, caila.encode_words()), "whole": whole})
         yield (
             "Pair table",
             f"{len(sample) / shared:,.0f} pairs/s, {plain / shared:.1f}x the rate of whole, unpadded prompts",
         )
-        if not out.exists():
+        yield f"`czsl-rt build`, CAILA, {count}", process("build", "--ckpt", self.work / "open-world.pt", "--out", out)
+        for world in ("closed", "open"):
             yield (
-                f"`czsl-rt build`, CAILA, {count}",
-                process("build", "--ckpt", self.work / "open-world.pt", "--out", out),
+                f"`czsl-rt predict one.jpg` with that model, {world} world",
+                process("predict", self.photos[0], "--model", out, "--world", world, repeats=5),
             )
         exact = czsl_rt.load(out)
         for variant, model, images in (
             ("exact", exact, 96),
-            (FAST, exact.with_backend(czsl_rt.load(self.model(FAST)).backend), 320),
+            ("int8", exact.with_backend(czsl_rt.load(self.model("int8")).backend), 256),
+            (FAST, exact.with_backend(czsl_rt.load(self.model(FAST)).backend), 512),
         ):
             closed, opened = median_seconds(
-                {world: partial(_exhaust, model, self.photos[:images], world) for world in ("closed", "open")}, 2
+                {world: partial(_exhaust, model, self.photos[:images], world) for world in ("closed", "open")}
             )
             yield (
                 f"`predict` among {count}, {variant}",
@@ -276,6 +294,10 @@ class Features:
         )
 
 
+def _prepare_all(files: list[str], recipe: Recipe, reduce: bool) -> np.ndarray:
+    return np.stack([prepare(file, recipe, reduce) for file in files])
+
+
 def _exhaust(model: Any, files: list[str], world: str) -> None:
     for _ in model.predict(files, world=world):
         pass
@@ -291,33 +313,48 @@ labels = np.concatenate([rng.choice(np.flatnonzero(group), 2500) for group in (q
 vectors = query.table[labels] + rng.normal(0, 0.03, (5000, query.table.shape[1])).astype(np.float32)
 assert protocol.metrics(shortlist.shortlist(vectors, query), labels, query.seen, model.columns("open"))["auc"] > 0
 """
-GROUPS = ("first_run", "start", "predict", "many_rows", "open_world", "evaluate", "train", "large_backbone", "serve")
+GROUPS = (
+    "first_run",
+    "start",
+    "predict",
+    "large_photos",
+    "many_rows",
+    "open_world",
+    "evaluate",
+    "train",
+    "large_backbone",
+    "serve",
+)
 
 
 def table(features: Features, groups: tuple[str, ...] = GROUPS, again: bool = False) -> str:
     rows: list[list[str]] = []
     for group in groups:
         kept = features.work / f"feature-{group}.json"
-        found = json.loads(kept.read_text()) if kept.exists() else {}
-        if again or not found:
+        if again or not kept.exists():
             time.sleep(1)
-            kept.write_text(json.dumps(found := found | dict(getattr(features, group)())))
-        rows += map(list, found.items())
+            kept.write_text(json.dumps(dict(getattr(features, group)())))
+        rows += map(list, json.loads(kept.read_text()).items())
     return markdown(["What", "Measured"], rows)
+
+
+large_lists_option = click.option(
+    "--large-lists", type=PATH, required=True, help="A data set with a large vocabulary; C-GQA's pair lists will do."
+)
+photo_option = click.option("--photo", type=PATH, required=True, help="A 12-megapixel photograph, in any format.")
 
 
 @click.command(help=__doc__)
 @click.argument("data", type=PATH)
-@click.option(
-    "--large-lists", type=PATH, required=True, help="A data set with a large vocabulary; C-GQA's pair lists will do."
-)
+@large_lists_option
+@photo_option
 @click.option("--work", type=PATH, required=True)
 @click.option(
     "--only", type=click.Choice(GROUPS), multiple=True, help="Measure these, also if they were measured before."
 )
-def features(data: Path, large_lists: Path, work: Path, only: tuple[str, ...]) -> None:
+def features(data: Path, large_lists: Path, photo: Path, work: Path, only: tuple[str, ...]) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    click.echo(table(Features(data, large_lists, work), only or GROUPS, again=bool(only)))
+    click.echo(table(Features(data, large_lists, photo, work), only or GROUPS, again=bool(only)))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def figures(times: list[float], size: int) -> dict[str, float]:
 
 
 def rivals(
-    path: Path, model: Model, on_gpu: bool, peers: bool, scratch: Path
+    paths: dict[str, Path], model: Model, on_gpu: bool, peers: bool, scratch: Path
 ) -> tuple[dict[str, Any], dict[str, float], dict[str, str]]:
     import baselines
     import torch
@@ -83,6 +83,7 @@ def rivals(
     from czsl_rt.models.clip import BACKBONES, Sizes
     from czsl_rt.runtime.backends.pytorch import load_encoder
 
+    path = next(iter(paths.values()))
     if path.is_file():
         raise czsl_rt.CzslError(f"--compare needs a model folder; run `czsl-rt build --ckpt {path}`")
     folder = Folder.open(path)
@@ -91,13 +92,11 @@ def rivals(
     contenders, flops, skipped = baselines.baselines(
         BACKBONES.get(model.card.backbone, custom), torch.device("cuda" if on_gpu else "cpu"), scratch
     )
-    if folder.precisions != ["int8"]:
-        encoder = load_encoder(folder, folder.precision(on_gpu=False))
-        flops[label(path)] = baselines.gflop(
-            encoder, torch.zeros(1, layout["image"], layout["image"], 3, dtype=torch.uint8)
-        )
+    for name, each in paths.items():
+        if each.is_dir():
+            flops[name] = baselines.built_gflop(Folder.open(each))
     if peers and "fp32" in folder.precisions and not on_gpu:
-        contenders["the same model under torch.compile"] = baselines.compiled(encoder)
+        contenders["the same model under torch.compile"] = baselines.compiled(load_encoder(folder, "fp32"))
         if find_spec("openvino"):
             contenders["the same model under OpenVINO"] = baselines.openvino(path / graph_name("fp32"))
         else:
@@ -127,7 +126,11 @@ def measure(
             _, peak, used = run_process([sys.executable, "-c", _MEMORY, *arguments], CZSL_RT_COMPILE_AFTER="500")
             memory[name, size] = {"peak_mb": peak} | ({"gpu_mb": float(used) - idle} if on_gpu else {})
     first = models[names[0]]
-    others, flops, skipped = rivals(paths[0], first, on_gpu, peers, scratch) if compare or peers else ({}, {}, {})
+    others, flops, skipped = (
+        rivals(dict(zip(names, paths, strict=True)), first, on_gpu, peers, scratch)
+        if compare or peers
+        else ({}, {}, {})
+    )
     rows = []
     for size in sizes:
         log.info("batch %d", size)

@@ -111,16 +111,17 @@ def plot(report: dict[str, Any], results: list[dict[str, Any]], path: Path) -> N
 
 @click.command(help=__doc__)
 @click.argument("data", type=PATH, nargs=-1, required=True)
-@click.option("--large-lists", type=PATH, required=True, help="C-GQA's pair lists.")
+@features.large_lists_option
+@features.photo_option
 @click.option("--work", type=PATH, required=True)
 @click.option("--skip", type=click.Choice(features.GROUPS), multiple=True, help="Leave these features out.")
-def report(data: tuple[Path, ...], large_lists: Path, work: Path, skip: tuple[str, ...]) -> None:
+def report(data: tuple[Path, ...], large_lists: Path, photo: Path, work: Path, skip: tuple[str, ...]) -> None:
     results = accuracy.measure_all(list(data), list(accuracy.METHODS), True, work)
     speeds = latency_report(data[0], work)
     blocks = dict(zip(("accuracy", "lossy"), accuracy.tables(results), strict=True))
     blocks |= {"machine": timing.describe(speeds["machine"]) + ".", "speed": speed_table(speeds)}
     groups = tuple(group for group in features.GROUPS if group not in skip)
-    blocks["features"] = features.table(features.Features(data[0], large_lists, work), groups)
+    blocks["features"] = features.table(features.Features(data[0], large_lists, photo, work), groups)
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
     page = re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{blocks[m[1]]}\n<!-- end -->", page, flags=re.S
