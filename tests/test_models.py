@@ -126,10 +126,13 @@ def test_names_longer_than_clip_reads_are_refused(backbone):
         Method(load_clip(str(backbone)), words).pair_table(words.columns("open"))
 
 
-def test_products_through_onednn_equal_linear_layers():
+@pytest.mark.parametrize("avx512", [False, True])
+def test_products_go_through_onednn_only_with_avx512_and_equal_linear_layers(monkeypatch, avx512):
+    monkeypatch.setattr("czsl_rt.models.compute._AVX512", avx512)
     x, layer = torch.randn(3, 50, 128, requires_grad=True), torch.nn.Linear(128, 40)
-    with OneDnnProducts():
+    with OneDnnProducts(), torch.profiler.profile() as profile:
         fast = layer(x)
+    assert any("conv2d" in event.name for event in profile.events()) == avx512
     gradients = [torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in (fast, layer(x))]
     torch.testing.assert_close((fast, gradients[0]), (layer(x), gradients[1]), atol=1e-4, rtol=1e-4)
 

@@ -1,6 +1,5 @@
 """Where and in what precision PyTorch computes."""
 
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,13 +35,14 @@ def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 class OneDnnProducts(TorchFunctionMode):
-    """Run large fp32 linear layers as 1 × 1 convolutions, with the same arithmetic.
+    """With AVX-512, run large fp32 linear layers as 1 × 1 convolutions, with the same arithmetic.
 
-    On x86, PyTorch gives those to oneDNN and linear layers to MKL, which leaves most of an AMD processor idle.
+    PyTorch gives those to oneDNN and linear layers to MKL, which leaves most of such an AMD processor idle. With AVX2
+    alone MKL runs at the peak, and oneDNN at a quarter of it for some shapes.
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and _X86 and args[0].is_cpu and args[0].dtype == torch.float32:
+        if func is F.linear and not kwargs and _AVX512 and args[0].is_cpu and args[0].dtype == torch.float32:
             x: Tensor = args[0]
             if x.numel() >= 128 * x.shape[-1] and x.shape[-1] >= 128 and not torch.is_autocast_enabled("cpu"):
                 image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
@@ -51,7 +51,7 @@ class OneDnnProducts(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @contextmanager
