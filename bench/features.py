@@ -44,7 +44,7 @@ def process(*arguments: object, repeats: int = 1) -> str:
 class Features:
     data: Path
     large_lists: Path
-    photo: Path
+    photo: Path | None
     work: Path
 
     def model(self, variant: str) -> Path:
@@ -81,14 +81,14 @@ class Features:
         return process("predict", manifest, "--model", self.model(FAST), "--force", "-o", self.work / "out.csv")
 
     def large_photos(self) -> Rows:
-        exact, fast, picture = czsl_rt.load(self.model("exact")), czsl_rt.load(self.model(FAST)), decode(self.photo)
-        recipe, camera = exact.card.recipe, [str(self.work / f"camera-{quality}.jpg") for quality in range(80, 97, 2)]
-        for quality, path in zip(range(80, 97, 2), camera, strict=True):
-            picture.save(path, quality=quality)
-        for kind, files in (
-            ("a camera's photograph", camera),
-            ("a drawing under heavy grain", drawn_photos(self.work, 4, (4000, 3000))),
-        ):
+        exact, fast = czsl_rt.load(self.model("exact")), czsl_rt.load(self.model(FAST))
+        recipe, kinds = exact.card.recipe, {"a drawing under heavy grain": drawn_photos(self.work, 4, (4000, 3000))}
+        if self.photo:
+            picture, copies = decode(self.photo), {n: str(self.work / f"camera-{n}.jpg") for n in range(80, 97, 2)}
+            for quality, path in copies.items():
+                picture.save(path, quality=quality)
+            kinds["a camera's photograph"] = list(copies.values())
+        for kind, files in kinds.items():
             full, reduced = median_seconds(
                 {reduce: partial(_prepare_all, files, recipe, reduce) for reduce in (False, True)}, 5
             )
@@ -99,9 +99,9 @@ class Features:
                 f"{1e3 * reduced / len(files):.0f} ms, {full / reduced:.1f}x the rate of a full decode; "
                 f"cosine to that {alike.mean():.4f}, at least {alike.min():.4f}",
             )
-        [seconds] = median_seconds({"predict": partial(answer, fast, camera * 16, 32)})
-        yield f"`predict` in Python, those photographs, {FAST}", f"{16 * len(camera) / seconds:.0f} images/s"
-        yield f"`czsl-rt predict`, 1,000 of them to CSV, {FAST}", self.to_csv(self.manifest(camera, 1000))
+        [seconds] = median_seconds({"predict": partial(answer, fast, files * 16, 32)})
+        yield f"`predict` in Python, files like the last, {FAST}", f"{16 * len(files) / seconds:.0f} images/s"
+        yield f"`czsl-rt predict`, 1,000 of them to CSV, {FAST}", self.to_csv(self.manifest(files, 1000))
 
     def open_world(self) -> Rows:
         import torch
@@ -341,7 +341,7 @@ def table(features: Features, groups: tuple[str, ...] = GROUPS, again: bool = Fa
 large_lists_option = click.option(
     "--large-lists", type=PATH, required=True, help="A data set with a large vocabulary; C-GQA's pair lists will do."
 )
-photo_option = click.option("--photo", type=PATH, required=True, help="A 12-megapixel photograph, in any format.")
+photo_option = click.option("--photo", type=PATH, help="A 12-megapixel photograph, to time beside drawn ones.")
 
 
 @click.command(help=__doc__)
@@ -352,7 +352,7 @@ photo_option = click.option("--photo", type=PATH, required=True, help="A 12-mega
 @click.option(
     "--only", type=click.Choice(GROUPS), multiple=True, help="Measure these, also if they were measured before."
 )
-def features(data: Path, large_lists: Path, photo: Path, work: Path, only: tuple[str, ...]) -> None:
+def features(data: Path, large_lists: Path, photo: Path | None, work: Path, only: tuple[str, ...]) -> None:
     work.mkdir(parents=True, exist_ok=True)
     click.echo(table(Features(data, large_lists, photo, work), only or GROUPS, again=bool(only)))
 

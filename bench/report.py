@@ -115,7 +115,7 @@ def plot(report: dict[str, Any], results: list[dict[str, Any]], path: Path) -> N
 @features.photo_option
 @click.option("--work", type=PATH, required=True)
 @click.option("--skip", type=click.Choice(features.GROUPS), multiple=True, help="Leave these features out.")
-def report(data: tuple[Path, ...], large_lists: Path, photo: Path, work: Path, skip: tuple[str, ...]) -> None:
+def report(data: tuple[Path, ...], large_lists: Path, photo: Path | None, work: Path, skip: tuple[str, ...]) -> None:
     results = accuracy.measure_all(list(data), list(accuracy.METHODS), True, work)
     speeds = latency_report(data[0], work)
     blocks = dict(zip(("accuracy", "lossy"), accuracy.tables(results), strict=True))
