@@ -29,7 +29,7 @@ def latency_report(data: Path, work: Path) -> dict[str, Any]:
             for variant in accuracy.VARIANTS
             for part in ("--model", accuracy.model_folder(work, data, "caila", variant))
         ]
-        options = ["--peers", "--json", "--images", data / "images", "--batch-size=1", "--batch-size=32", "--rounds=3"]
+        options = ["--peers", "--json", "--images", data / "images", "--batch-size=1", "--batch-size=32", "--rounds=5"]
         kept.write_text(
             timing.run_process([sys.executable, Path(__file__).with_name("latency.py"), *models, *options])[2]
         )

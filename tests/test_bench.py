@@ -13,6 +13,7 @@ import torch
 from untrained import untrained
 
 from czsl_rt.data.drawing import draw_probes
+from czsl_rt.data.folder import Folder
 from czsl_rt.models.clip import BACKBONES, Sizes, normalise
 
 BENCH = Path(__file__).parents[1] / "bench"
@@ -28,6 +29,11 @@ def test_as_published_baseline_does_the_published_arithmetic(backbone, gflop):
 def test_as_published_baseline_gives_the_models_vectors():
     model, pixels = untrained(Sizes(128, 4, 16, 64, 1, 32, 64)), torch.tensor(draw_probes(64))
     torch.testing.assert_close(baselines.AsPublished(model)(normalise(pixels)), model.encode_images(pixels))
+
+
+def test_compact_model_counts_less_arithmetic(caila_folder, compact_folder):
+    exact, compact = (baselines.built_gflop(Folder.open(path)) for path in (caila_folder, compact_folder))
+    assert 0 < compact < exact
 
 
 def test_latency_reports_every_contender(caila_folder):

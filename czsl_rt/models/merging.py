@@ -15,7 +15,7 @@ def merge_tokens(x: Tensor, keys: Tensor, sizes: Tensor | None, count: int) -> t
     tokens = x.shape[1]
     index = torch.arange(tokens, device=x.device)
     odd, even = tokens // 2, (tokens - 1) // 2
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+    with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         likeness = F.normalize(keys.float().unflatten(2, (-1, HEAD)).sum(dim=2), dim=2)
         best, partner = (likeness[:, 1::2] @ likeness[:, 2::2].transpose(1, 2)).max(dim=2)
         # Each odd token's rank by its best likeness. Counting avoids a sort, whose ties differ between back ends.
@@ -30,5 +30,5 @@ def merge_tokens(x: Tensor, keys: Tensor, sizes: Tensor | None, count: int) -> t
         if sizes is not None:
             weights = weights * sizes[:, None, :]
         sizes = weights.sum(dim=2)
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         return (weights / sizes[:, :, None]) @ x, sizes
