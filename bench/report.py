@@ -104,6 +104,7 @@ def plot(report: dict[str, Any], results: list[dict[str, Any]], path: Path) -> N
         axes.annotate(text, (rate, height), (0, offset), textcoords="offset points", ha="center", color=colour)
     axes.margins(0.13, 0.2)
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("{x:g}")
     axes.set_title("czsl-rt's CAILA (blue) and the alternatives (grey)", fontsize=10)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "czsl-rt"}):
         figure.savefig(path, metadata={"Date": None})
